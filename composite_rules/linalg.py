@@ -1,0 +1,81 @@
+"""Rules for matrix products and linear algebra."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from composite_rules._kinds import Cotangent, through, total
+from prim.ops.linalg import matmul
+
+
+def _product_summed_to(shape: tuple[int, ...], a: Array, b: Array, ta: bool, tb: bool) -> Array:
+    """`matmul(a, b, ta, tb)`, summed over the batch axes that `shape` was broadcast along.
+
+    Those axes join the contraction, so a shared matrix's gradient is never stored per example.
+    """
+    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if batch == shape[:-2]:
+        return matmul(a, b, ta, tb)
+    kept = (1,) * (len(batch) + 2 - len(shape)) + shape[:-2]
+    own = lambda x: [len(batch) + 2 - x.ndim + i for i in range(x.ndim - 2)]
+    row, inner, column = range(len(batch), len(batch) + 3)
+    a_axes = own(a) + ([inner, row] if ta else [row, inner])
+    b_axes = own(b) + ([column, inner] if tb else [inner, column])
+    out_axes = [i for i, size in enumerate(kept) if size != 1] + [row, column]
+    return jnp.einsum(a, a_axes, b, b_axes, out_axes)
+
+
+def _as_matrices(x_shape: tuple[int, ...], y_shape: tuple[int, ...], out_grad: Array) -> Array:
+    """out_grad with the axes that a vector factor does not have."""
+    out_grad = out_grad[..., None] if len(y_shape) == 1 else out_grad
+    return out_grad[..., None, :] if len(x_shape) == 1 else out_grad
+
+
+def _left_grad(shape: tuple[int, ...], y: Array, out_grad: Array, tx: bool, ty: bool) -> Array:
+    if len(shape) == 1 and y.ndim == 2:
+        return matmul(out_grad, y, False, not ty)
+    g = _as_matrices(shape, y.shape, out_grad)
+    y, ty = (y[:, None], False) if y.ndim == 1 else (y, ty)
+    if tx and len(shape) > 1:
+        return _product_summed_to(shape, y, g, ty, True).reshape(shape)
+    return _product_summed_to((1, *shape)[-max(len(shape), 2) :], g, y, False, not ty).reshape(
+        shape
+    )
+
+
+def _right_grad(shape: tuple[int, ...], x: Array, out_grad: Array, tx: bool, ty: bool) -> Array:
+    if len(shape) == 1 and x.ndim == 2:
+        return matmul(x, out_grad, not tx)
+    g = _as_matrices(x.shape, shape, out_grad)
+    x, tx = (x[None], False) if x.ndim == 1 else (x, tx)
+    if ty and len(shape) > 1:
+        return _product_summed_to(shape, g, x, True, tx).reshape(shape)
+    return _product_summed_to((*shape, 1)[: max(len(shape), 2)], x, g, not tx, False).reshape(shape)
+
+
+@matmul.grad
+def matmul_grad(
+    x: Array, y: Array, out_grad: Array, transpose_x: bool, transpose_y: bool
+) -> tuple[Array, Array]:
+    flags = transpose_x, transpose_y
+    return _left_grad(x.shape, y, out_grad, *flags), _right_grad(y.shape, x, out_grad, *flags)
+
+
+@matmul.double_grad
+def matmul_double_grad(
+    x: Array,
+    y: Array,
+    out_grad: Array,
+    grad_x_grad: Cotangent,
+    grad_y_grad: Cotangent,
+    transpose_x: bool,
+    transpose_y: bool,
+) -> tuple[Cotangent, ...]:
+    flags = transpose_x, transpose_y
+    return (
+        through(lambda dy: _left_grad(x.shape, dy, out_grad, *flags), grad_y_grad),
+        through(lambda dx: _right_grad(y.shape, dx, out_grad, *flags), grad_x_grad),
+        total(
+            through(lambda dx: matmul(dx, y, *flags), grad_x_grad),
+            through(lambda dy: matmul(x, dy, *flags), grad_y_grad),
+        ),
+    )

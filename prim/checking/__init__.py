@@ -1,0 +1,1 @@
+"""Cross-checks of derivatives against `jax.grad` and finite differences."""

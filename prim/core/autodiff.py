@@ -1,0 +1,43 @@
+"""`jax.jvp` and `jax.vjp` for functions of flat values, with None for a zero."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import ad
+
+from prim.core.compat import Aval
+from prim.core.jaxprs import Mask, Values, compact, is_inexact, masked, present, spread
+
+Flat = Callable[..., Sequence[Any]]
+
+
+def zeros(aval: Aval) -> Any:
+    """Unlike `jnp.zeros`, this keeps the sharding and the varying axes."""
+    return ad.zeros_like_aval(aval)
+
+
+def tangent_avals(avals: Sequence[Aval], mask: Mask) -> Values:
+    return [aval.to_tangent_aval() if keep else None for aval, keep in zip(avals, mask)]
+
+
+def _of_live(f: Flat, xs: Sequence[Any], live: Mask) -> Flat:
+    """f as a function of its live operands alone."""
+    return lambda *some: f(*(x if s is None else s for x, s in zip(xs, spread(some, live))))
+
+
+def push_forward(f: Flat, xs: Sequence[Any], tangents: Sequence[Any]) -> tuple[Values, Values]:
+    """f's results and their tangents."""
+    live = present(tangents)
+    outs, moved = jax.jvp(_of_live(f, xs, live), compact(masked(xs, live)), compact(tangents))
+    smooth = [out is not None and is_inexact(jax.typeof(out)) for out in outs]
+    return list(outs), masked(moved, smooth)
+
+
+def pull_back(f: Flat, xs: Sequence[Any], live: Mask, cotangents: Sequence[Any]) -> Values:
+    """The cotangents of f's live operands."""
+    partial, seeded = _of_live(f, xs, live), present(cotangents)
+    _, pullback = jax.vjp(
+        lambda *some: compact(masked(partial(*some), seeded)), *compact(masked(xs, live))
+    )
+    return spread(pullback(compact(cotangents)), live)

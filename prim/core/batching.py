@@ -1,0 +1,230 @@
+"""Calls under `vmap`.
+
+The gradient of an operand that all examples share is a sum over the examples. Computing each
+example's gradient and then adding them up would copy a weight matrix or a lookup table once per
+example. So a mapped call can have *summed* results, and the sum is moved back through the linear
+steps of its body until it becomes one contraction or one scatter. The derivatives of a mapped
+call are mapped calls again, so this holds at every order and in both modes.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, unmapped_aval
+from jax.interpreters import batching
+
+from prim.core import autodiff, jaxprs
+from prim.core.compat import Aval
+from prim.core.jaxprs import Mask, Traced, Values, compact, masked, spread
+from prim.core.linearity import is_linear
+from prim.core.primitive import Call, call_of, memoized, op_p
+
+
+class Axis(NamedTuple):
+    """The axis of the examples. It is the first axis of every batched value."""
+
+    size: Any
+    mesh_axis: Any
+
+    def widen(self, aval: Aval) -> Aval:
+        return unmapped_aval(self.size, 0, aval, self.mesh_axis)
+
+    def repeat(self, x: Any) -> Any:
+        return batching.broadcast(x, self.size, 0, self.mesh_axis)
+
+
+class Mapped(Call):
+    """`inner` for each example. An operand is batched or shared; a result is batched or summed."""
+
+    def __init__(self, inner: Call, axis: Axis, batched: Mask, summed: Mask) -> None:
+        self.inner, self.axis, self.batched, self.summed = inner, axis, batched, summed
+        self.name, self.role, self.settings = inner.name, inner.role, inner.settings
+        self.effects = inner.effects
+        self.in_avals = [axis.widen(a) if b else a for a, b in zip(inner.in_avals, batched)]
+        self.out_avals = [a if s else axis.widen(a) for a, s in zip(inner.out_avals, summed)]
+
+    def differentiable(self) -> Mask:
+        return self.inner.differentiable()
+
+    @memoized
+    def body(self) -> ClosedJaxpr:
+        each = self.inner.body()
+        mapped = lambda *xs: _map_jaxpr(each, self.axis, xs, self.batched, self.summed)
+        return self.trace(mapped, self.in_avals).jaxpr
+
+    def push_forward(self, xs: Sequence[Any], tangents: Sequence[Any]) -> tuple[Values, Values]:
+        each, n = self.inner.jvp(jaxprs.present(tangents)), len(self.summed)
+        results = self._map(each, [*xs, *tangents], self.batched * 2, self.summed * 2)
+        return results[:n], results[n:]
+
+    @memoized
+    def transpose(self, linear: Mask, seeded: Mask) -> Traced:
+        each = self.inner.transpose(linear, seeded)
+        batched = self.batched + tuple(not summed for summed in self.summed)
+        summed = tuple(not batched for batched in self.batched)
+        avals = [*self.in_avals, *autodiff.tangent_avals(self.out_avals, seeded)]
+        mapped = lambda *args: self._map(each, args, batched, summed)
+        return self.trace(mapped, masked(avals, each.inputs))
+
+    def _map(self, each: Traced, args: Sequence[Any], batched: Mask, summed: Mask) -> Values:
+        args, given = compact(masked(args, each.inputs)), compact(masked(batched, each.inputs))
+        wanted = compact(masked(summed, each.outputs))
+        return spread(_map_jaxpr(each.jaxpr, self.axis, args, given, wanted), each.outputs)
+
+
+@memoized
+def mapped(call: Call, axis: Axis, batched: Mask, summed: Mask) -> Mapped:
+    return Mapped(call, axis, batched, summed)
+
+
+def unmapped(call: Call) -> Call:
+    """The call on one example, under however many `vmap`s."""
+    while isinstance(call, Mapped):
+        call = call.inner
+    return call
+
+
+def _map_jaxpr(
+    jaxpr: ClosedJaxpr,
+    axis: Axis,
+    args: Sequence[Any],
+    batched: Sequence[bool],
+    summed: Sequence[bool],
+) -> Values:
+    """Run the jaxpr for each example, and add up the `summed` outputs over the examples."""
+    varies, is_zero = jaxprs.dependents(jaxpr, tuple(batched)), jaxprs.zero_test(jaxpr)
+
+    # Backwards: which values are needed example by example, and which only as a total.
+    need_each = set(jaxprs.variables(a for a, s in zip(jaxpr.outvars, summed) if not s))
+    need_each.update(var for var in jaxprs.variables(jaxpr.outvars) if var not in varies)
+    need_total = {a for a, s in zip(jaxpr.outvars, summed) if s and any(jaxprs.among([a], varies))}
+    steps = []
+    for eqn in reversed(jaxpr.eqns):
+        moving, way = jaxprs.among(eqn.invars, varies), None
+        if not need_total.isdisjoint(eqn.outvars):
+            way, totalled = _way_to_total(eqn, moving, tuple(map(is_zero, eqn.invars)))
+            for atom, is_total in zip(eqn.invars, totalled):
+                (need_total if is_total else need_each).update(jaxprs.variables([atom]))
+            steps.append((eqn, moving, way, totalled))
+        if jaxprs.has_side_effects(eqn) or not need_each.isdisjoint(eqn.outvars):
+            need_each.update(jaxprs.variables(eqn.invars))
+            steps.append((eqn, moving, _each, ()))
+
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *args]))
+    totals: dict[Any, Any] = {}
+
+    def read(atom: Any, total: bool) -> Any:
+        if total and jaxprs.among([atom], totals) == (True,):
+            return totals[atom]
+        value = atom.val if isinstance(atom, Literal) else values[atom]
+        if not total:
+            return value
+        return _sum(value) if any(jaxprs.among([atom], varies)) else _times(value, axis.size)
+
+    for eqn, moving, way, totalled in reversed(steps):
+        operands = [read(a, bool(totalled) and totalled[i]) for i, a in enumerate(eqn.invars)]
+        results = way(eqn, axis, operands, moving)
+        (values if way is _each else totals).update(zip(eqn.outvars, results))
+
+    outs = [read(atom, total) for atom, total in zip(jaxpr.outvars, summed)]
+    wide = jaxprs.among(jaxpr.outvars, varies)
+    return [out if s or w else axis.repeat(out) for out, s, w in zip(outs, summed, wide)]
+
+
+def _way_to_total(eqn: JaxprEqn, moving: Mask, zero: Mask) -> tuple[Any, Mask]:
+    """How to total an equation's results, and which operands that takes as totals themselves."""
+    name, none = eqn.primitive.name, (False,) * len(moving)
+    if name in ("add", "add_any", "sub"):
+        return _on_totals, (True, True)
+    if is_linear(eqn, moving, zero):
+        return _on_totals, moving
+    if call_of(eqn):
+        return _summed_call, none
+    if name == "dot_general":
+        return _contract, none
+    if name == "scatter-add" and moving[1]:
+        return _scatter_all, (not zero[0], False, False)
+    if name == "conv_general_dilated" or (name == "dynamic_update_slice" and zero[0] and moving[1]):
+        return _transposed_twice, none
+    return _each_then_sum, none
+
+
+def _each(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+    if not any(moving):
+        return jaxprs.bind(eqn, xs)
+    if call := call_of(eqn):
+        return mapped(call, axis, moving, (False,) * len(eqn.outvars))(*xs)
+    in_axes = [0 if batched else None for batched in moving]
+    return jax.vmap(lambda xs: jaxprs.bind(eqn, xs), (in_axes,))(xs)
+
+
+def _each_then_sum(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+    results = _each(eqn, axis, xs, moving)
+    return [_sum(r) if jaxprs.is_inexact(v.aval) else None for r, v in zip(results, eqn.outvars)]
+
+
+def _on_totals(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+    return jaxprs.bind(eqn, xs)
+
+
+def _summed_call(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+    summed = tuple(jaxprs.is_inexact(var.aval) for var in eqn.outvars)
+    return mapped(eqn.params["call"], axis, moving, summed)(*xs)
+
+
+def _contract(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+    """A sum of matrix products is one product that also contracts the examples."""
+    contracted, paired = eqn.params["dimension_numbers"]
+    numbers = (tuple((0, *_shift(dims)) for dims in contracted), tuple(map(_shift, paired)))
+    return jaxprs.bind(eqn.replace(params={**eqn.params, "dimension_numbers": numbers}), xs)
+
+
+def _scatter_all(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+    """A sum of scatters is one scatter of all the examples' updates."""
+    operand, indices, updates = xs
+    numbers = eqn.params["dimension_numbers"]
+    numbers = numbers._replace(
+        update_window_dims=_shift(numbers.update_window_dims),
+        scatter_indices_batching_dims=_shift(numbers.scatter_indices_batching_dims),
+    )
+    updates = updates if moving[2] else axis.repeat(updates)
+    return [lax.scatter_add(operand, indices, updates, numbers, mode=eqn.params["mode"])]
+
+
+def _transposed_twice(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+    """For an equation linear in its second operand: a sum is the transpose of sharing."""
+
+    def adjoint(xs: Values, shared: Any) -> Any:
+        linear = lambda second: jaxprs.bind(eqn, [xs[0], second, *xs[2:]])[0]
+        return jax.linear_transpose(linear, xs[1])(shared)[0]
+
+    adjoints = jax.vmap(adjoint, ([0 if batched else None for batched in moving], None))
+    shared = autodiff.zeros(eqn.outvars[0].aval)
+    return list(jax.linear_transpose(lambda shared: adjoints(xs, shared), shared)(xs[1]))
+
+
+def _shift(dims: Sequence[int]) -> tuple[int, ...]:
+    return tuple(dim + 1 for dim in dims)
+
+
+def _sum(x: Any) -> Any:
+    return jnp.sum(x, 0).astype(x.dtype)
+
+
+def _times(x: Any, count: Any) -> Any:
+    return lax.mul(x, jnp.asarray(count).astype(jax.typeof(x).dtype))
+
+
+def _batch(axis_data: Any, xs: Values, dims: Sequence[int | None], *, call: Call) -> Any:
+    count = len(call.out_avals)
+    if all(dim is None for dim in dims):
+        return call(*xs), [None] * count
+    xs = [jnp.moveaxis(x, dim, 0) if dim else x for x, dim in zip(xs, dims)]
+    axis = Axis(axis_data.size, axis_data.explicit_mesh_axis)
+    return mapped(call, axis, jaxprs.present(dims), (False,) * count)(*xs), [0] * count
+
+
+batching.fancy_primitive_batchers[op_p] = _batch

@@ -1,0 +1,108 @@
+"""All that depends on the version of JAX, or on how it spells its types and settings."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+
+Aval = Any  # a jax.core.ShapedArray: a shape, a dtype and a sharding
+
+# From 0.11 on, `inline=True` leaves the call in the jaxpr until it is lowered.
+INLINE_EARLY: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
+
+class Settings(NamedTuple):
+    """The JAX settings at an op's call. Its rules are traced later, and must see the same."""
+
+    precision: Any
+    x64: bool
+    promotion: Any
+    rank_promotion: Any
+    mesh: Any
+
+    @classmethod
+    def current(cls) -> "Settings":
+        config: Any = jax.config
+        return cls(
+            config.jax_default_matmul_precision,
+            config.jax_enable_x64,
+            config.jax_numpy_dtype_promotion,
+            config.jax_numpy_rank_promotion,
+            jax.sharding.get_abstract_mesh(),
+        )
+
+    def lenient(self) -> "Settings":
+        """Strict promotion is about the user's operands, not about a rule's intermediates."""
+        return self._replace(promotion="standard", rank_promotion="allow")
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with (
+            jax.default_matmul_precision(self.precision),
+            jax.enable_x64(self.x64),
+            jax.numpy_dtype_promotion(self.promotion),
+            jax.numpy_rank_promotion(self.rank_promotion),
+            jax.sharding.use_abstract_mesh(self.mesh),
+        ):
+            yield
+
+
+def closed(jaxpr: Any) -> ClosedJaxpr:
+    """A jaxpr with its constants attached. Later versions have only this kind."""
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def build_jaxpr(
+    like: ClosedJaxpr,
+    constants: dict[Any, Any],
+    invars: Sequence[Any],
+    outvars: Sequence[Any],
+    eqns: Sequence[JaxprEqn],
+) -> ClosedJaxpr:
+    """A new jaxpr that stands for the same source function as `like`."""
+    effects = frozenset().union(*(eqn.effects for eqn in eqns))
+    debug_info = like.jaxpr.debug_info.with_unknown_names()
+    jaxpr = Jaxpr(list(constants), list(invars), list(outvars), list(eqns), effects, debug_info)
+    return ClosedJaxpr(jaxpr, list(constants.values()))
+
+
+def scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    constants, carry, _ = eqn.params["ft_in"].update(eqn.invars).unpack()
+    return len(constants), len(carry)
+
+
+def pins_sharding(eqn: JaxprEqn) -> bool:
+    """Whether a `jit` equation constrains shardings, so that inlining it would lose them."""
+    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    return any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+
+
+def varying_axes(aval: Aval) -> frozenset[Any]:
+    """The `shard_map` axes along which a value differs from device to device."""
+    return aval.mat.varying
+
+
+def vary(x: Any, axes: frozenset[Any]) -> Any:
+    """Mark x as varying along `axes` too. The transpose of this cast is the `psum`."""
+    lacking = tuple(axes - varying_axes(jax.typeof(x)))
+    return jax.lax.pcast(x, lacking, to="varying") if lacking else x
+
+
+def rebuild_region(eqn: JaxprEqn, body: Any) -> Any:
+    """The `checkpoint` or `shard_map` that made an equation, around another function."""
+    params = eqn.params
+    if eqn.primitive.name != "shard_map":
+        return jax.checkpoint(body, prevent_cse=params["prevent_cse"], policy=params["policy"])
+    return jax.shard_map(
+        body,
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=tuple(params["out_specs"]),
+        axis_names=params.get("newly_manual_axes", params.get("manual_axes")),
+        check_vma=params["check_vma"],
+    )

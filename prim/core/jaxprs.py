@@ -1,0 +1,196 @@
+"""Make, run and simplify jaxprs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+
+from prim.core import compat
+from prim.core.compat import Aval
+
+Mask = tuple[bool, ...]
+Values = list[Any]  # arrays or tracers, with None for one that is absent or known to be zero
+Expansion = Callable[[JaxprEqn], ClosedJaxpr | None]
+
+_KEEPS_ZERO = {"broadcast_in_dim", "convert_element_type", "reshape", "pvary", "copy", "reshard"}
+
+
+def present(values: Iterable[Any]) -> Mask:
+    return tuple(value is not None for value in values)
+
+
+def compact(values: Iterable[Any]) -> Values:
+    return [value for value in values if value is not None]
+
+
+def masked(values: Iterable[Any], mask: Iterable[bool]) -> Values:
+    """The values, with None wherever the mask is false."""
+    return [value if keep else None for value, keep in zip(values, mask, strict=True)]
+
+
+def spread(values: Iterable[Any], mask: Iterable[bool]) -> Values:
+    """The inverse of `compact`: the values, at the places where the mask is true."""
+    remaining = iter(values)
+    return [next(remaining) if keep else None for keep in mask]
+
+
+def is_inexact(aval: Aval) -> bool:
+    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Values:
+    """Run one equation on new operands."""
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def evaluate(
+    jaxpr: ClosedJaxpr,
+    args: Sequence[Any],
+    apply: Callable[[JaxprEqn, Values], Sequence[Any]] = bind,
+) -> Values:
+    """Run a jaxpr, giving each equation and its operands to `apply`."""
+    env = dict(zip(jaxpr.constvars, jaxpr.consts))
+    env.update(zip(jaxpr.invars, args, strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else env[atom]
+
+    for eqn in jaxpr.eqns:
+        env.update(zip(eqn.outvars, apply(eqn, [read(atom) for atom in eqn.invars])))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def jit_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The body of an equation that only groups other equations."""
+    if eqn.primitive.name == "jit" and not compat.pins_sharding(eqn):
+        return eqn.params["jaxpr"]
+    if eqn.primitive.name in ("closed_call", "call"):
+        return compat.closed(eqn.params["call_jaxpr"])
+    return None
+
+
+def inline(jaxpr: ClosedJaxpr, expand: Expansion = jit_body) -> ClosedJaxpr:
+    """Replace each equation for which `expand` gives a body by that body, and so on within it."""
+    if all(expand(eqn) is None for eqn in jaxpr.eqns):
+        return jaxpr
+    constants: dict[Var, Any] = {}
+    eqns: list[JaxprEqn] = []
+
+    def splice(body: ClosedJaxpr, operands: Sequence[Any], source: Any) -> list[Any]:
+        names = dict(zip(body.invars, operands))
+        for var, value in zip(body.constvars, body.consts):
+            names[var] = Var(var.aval)
+            constants[names[var]] = value
+
+        def rename(atoms: Sequence[Any]) -> list[Any]:
+            return [atom if isinstance(atom, Literal) else names[atom] for atom in atoms]
+
+        for eqn in body.eqns:
+            inner, where = expand(eqn), source or eqn.source_info
+            if inner is None:
+                results = [Var(var.aval) for var in eqn.outvars]
+                eqns.append(
+                    eqn.replace(invars=rename(eqn.invars), outvars=results, source_info=where)
+                )
+            else:  # a library body was traced once, at some other line of the user's
+                shared = eqn.primitive.name != "jit" or is_library(inner)
+                results = splice(inner, rename(eqn.invars), where if shared else source)
+            names.update(zip(eqn.outvars, results))
+        return rename(body.outvars)
+
+    outvars = splice(jaxpr, jaxpr.invars, None)
+    return compat.build_jaxpr(jaxpr, constants, jaxpr.invars, outvars, eqns)
+
+
+def is_library(jaxpr: ClosedJaxpr) -> bool:
+    """Whether the jaxpr is the trace of one of JAX's own functions."""
+    return (jaxpr.jaxpr.debug_info.func_filename or "").startswith(jax.__path__[0])
+
+
+def prune(jaxpr: ClosedJaxpr, outputs: Mask | None = None) -> ClosedJaxpr:
+    """Keep the chosen outputs and the equations that lead to them. Every input stays."""
+    outvars = [atom for i, atom in enumerate(jaxpr.outvars) if outputs is None or outputs[i]]
+    needed, eqns = set(variables(outvars)), []
+    for eqn in reversed(jaxpr.eqns):
+        if has_side_effects(eqn) or not needed.isdisjoint(eqn.outvars):
+            needed.update(variables(eqn.invars))
+            eqns.append(eqn)
+    constants = {var: c for var, c in zip(jaxpr.constvars, jaxpr.consts) if var in needed}
+    return compat.build_jaxpr(jaxpr, constants, jaxpr.invars, outvars, eqns[::-1])
+
+
+def has_side_effects(eqn: JaxprEqn) -> bool:
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+def variables(atoms: Iterable[Any]) -> list[Var]:
+    return [atom for atom in atoms if not isinstance(atom, Literal)]
+
+
+def among(atoms: Iterable[Any], chosen: Any) -> Mask:
+    """Which of the atoms are variables in the set or mapping `chosen`."""
+    return tuple(not isinstance(atom, Literal) and atom in chosen for atom in atoms)
+
+
+def dependents(jaxpr: ClosedJaxpr, inputs: Mask) -> set[Var]:
+    """The variables computed from the chosen inputs."""
+    reached = set(compact(masked(jaxpr.invars, inputs)))
+    for eqn in jaxpr.eqns:
+        if any(among(eqn.invars, reached)):
+            reached.update(eqn.outvars)
+    return reached
+
+
+def zero_test(jaxpr: ClosedJaxpr) -> Callable[[Any], bool]:
+    """A test of whether an atom of the jaxpr is a constant zero."""
+    zeros: set[Var] = set()
+
+    def is_zero(atom: Any) -> bool:
+        if isinstance(atom, Literal):
+            return is_inexact(atom.aval) and not np.any(np.asarray(atom.val))
+        return atom in zeros
+
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name in _KEEPS_ZERO and is_zero(eqn.invars[0]):
+            zeros.update(eqn.outvars)
+    return is_zero
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """A function of flat values, traced once. Its absent inputs and outputs are None."""
+
+    jaxpr: ClosedJaxpr
+    inputs: Mask
+    outputs: Mask
+
+    def __call__(self, *args: Any) -> Values:
+        return spread(evaluate(self.jaxpr, compact(masked(args, self.inputs))), self.outputs)
+
+    def without_zeros(self, first: int = 0) -> "Traced":
+        """The same function, with None for each output from `first` on that is filled with 0."""
+        is_zero = zero_test(self.jaxpr)
+        nonzero = tuple(i < first or not is_zero(a) for i, a in enumerate(self.jaxpr.outvars))
+        if all(nonzero):
+            return self
+        outputs = tuple(map(bool, spread(nonzero, self.outputs)))
+        return Traced(prune(self.jaxpr, nonzero), self.inputs, outputs)
+
+
+def trace(f: Callable[..., Sequence[Any]], avals: Sequence[Aval | None]) -> Traced:
+    """Trace f to a flat jaxpr with no dead code."""
+    inputs, outputs = present(avals), []
+
+    def traced(*args: Any) -> Values:
+        results = f(*spread(args, inputs))
+        outputs.extend(present(results))
+        return compact(results)
+
+    jaxpr = jax.make_jaxpr(traced)(*compact(avals))
+    return Traced(prune(inline(jaxpr)), inputs, tuple(outputs))

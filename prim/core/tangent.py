@@ -1,0 +1,95 @@
+"""Forward mode for a call that has only a backward rule."""
+
+from typing import TYPE_CHECKING, Any
+
+from jax.extend.core import ClosedJaxpr
+
+from prim.core import autodiff
+from prim.core.errors import RuleError
+from prim.core.jaxprs import Mask, Traced, Values, compact, masked, spread
+from prim.core.primitive import Call, memoized
+
+if TYPE_CHECKING:
+    from prim.core.binding import Application
+
+
+class Tangent(Call):
+    """The linear map (residuals, tangents of the live operands) -> tangents of the moving results.
+
+    Reverse mode transposes it, which runs the rule. Forward mode evaluates it, which transposes
+    the rule in its cotangent: for an op, that is the `out_grad` result of its double-grad rule.
+    """
+
+    role = "tangent"
+
+    def __init__(self, of: "Application", live: Mask, moving: Mask) -> None:
+        self.of, self.live, self.moving, self.kept = of, live, moving, of.kept(live)
+        self.name, self.settings = f"{of.name}_jvp", of.settings
+        residuals = compact(masked([*of.in_avals, *of.out_avals], self.kept))
+        self.residual_count = len(residuals)
+        self.in_avals = [*residuals, *compact(autodiff.tangent_avals(of.in_avals, live))]
+        self.out_avals = compact(autodiff.tangent_avals(of.out_avals, moving))
+
+    @memoized
+    def transpose(self, linear: Mask, seeded: Mask) -> Traced:
+        n = self.residual_count
+        if any(linear[:n]):
+            return super().transpose(linear, seeded)
+        wanted = tuple(map(bool, spread(linear[n:], self.live)))
+        pullback = self.of.pullback(wanted, tuple(map(bool, spread(seeded, self.moving))))
+        residuals = tuple(compact(masked(pullback.inputs[: len(self.kept)], self.kept)))
+        inputs = residuals + (False,) * (len(linear) - n) + seeded
+        outputs = (False,) * n + tuple(compact(masked(pullback.outputs, self.live)))
+        return Traced(pullback.jaxpr, inputs, outputs)
+
+    @memoized
+    def body(self) -> ClosedJaxpr:
+        pullback = self.of.pullback(self.live, self.moving)
+
+        def transposed(*args: Any) -> Values:
+            residuals, tangents = self._split(args)
+            origin = spread(map(autodiff.zeros, self.out_avals), self.moving)
+            pull = lambda *cotangents: pullback(*residuals, *cotangents)
+            seeds = masked(tangents, pullback.outputs)
+            return compact(autodiff.pull_back(pull, origin, self.moving, seeds))
+
+        try:
+            return self.trace(transposed, self.in_avals).jaxpr
+        except (ValueError, NotImplementedError) as error:
+            op, rules = self.of.site.op, self.of.site.rules
+            if "double_grad" not in rules:
+                raise RuleError(
+                    f"{op.name}: forward mode transposes the grad rule, and JAX cannot "
+                    f"({error}). Give the op a double-grad rule, with @{op.__name__}.double_grad."
+                ) from error
+            if self.of.role != "grad" or "out" in rules["grad"].needs:
+                raise
+            return self.trace(self._by_symmetry, self.in_avals).jaxpr
+
+    def _split(self, args: Any) -> tuple[Values, Values]:
+        n = self.residual_count
+        return spread(args[:n], self.kept), spread(args[n:], self.live)
+
+    def _by_symmetry(self, *args: Any) -> Values:
+        """The tangent of a grad rule whose double-grad rule JAX cannot transpose (a callback).
+
+        The Hessian is symmetric, so the double-grad rule is its own transpose in the inputs. The
+        grad rule is linear in `out_grad`, so it is its own tangent in that.
+        """
+        site, (residuals, tangents) = self.of.site, self._split(args)
+        keys = self.of.in_keys
+        values = {key: r for key, r in zip(keys, residuals) if r is not None}
+        moved = {key: t for key, t in zip(keys, tangents) if t is not None}
+        wanted = tuple(compact(masked(self.of.out_keys, self.moving)))
+        seeds = {key: t for key, t in moved.items() if key[0] == "out_grad"}
+        terms = []
+        if seeds:
+            others = {key: value for key, value in values.items() if key[0] != "out_grad"}
+            terms.append(site.apply_rule("grad", others | seeds, wanted))
+        if len(seeds) < len(moved):
+            inputs = {site.cotangent_key(key): t for key, t in moved.items() if key not in seeds}
+            terms.append(site.apply_rule("double_grad", values | inputs, wanted))
+        totals = [[term[key] for term in terms if key in term] for key in wanted]
+        return [
+            sum(t[1:], t[0]) if t else autodiff.zeros(a) for t, a in zip(totals, self.out_avals)
+        ]

@@ -1,0 +1,12 @@
+"""The forward ops, one file for each family."""
+
+from prim.ops.activations import *
+from prim.ops.arithmetic import *
+from prim.ops.elementary import *
+from prim.ops.gathering import *
+from prim.ops.indexing import *
+from prim.ops.linalg import *
+from prim.ops.losses import *
+from prim.ops.normalization import *
+from prim.ops.reductions import *
+from prim.ops.shape import *

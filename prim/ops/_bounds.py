@@ -1,0 +1,142 @@
+"""Indices out of range: an error where they are concrete, and on request where they are traced."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import JaxprEqn
+
+from prim.core import walker
+from prim.core.batching import unmapped
+from prim.core.binding import Application
+from prim.core.jaxprs import Values
+from prim.core.op import describe, op
+from prim.core.primitive import Call, call_of, memoized
+from prim.ops._arguments import is_traced
+
+READ = "Pass fill_value= to read that value there."
+WRITE = "Pass drop=True to skip such writes."
+
+
+def concrete_index(op: str, name: str, index: Any, size: Any, legal: bool, remedy: str) -> Any:
+    """For an op's front: an integer index, which must be in range if it is concrete.
+
+    `legal` says that indices out of range were asked for.
+    """
+    if not is_traced(index):
+        values = np.asarray(index)
+        if values.size == 0 and values.dtype.kind == "f":  # NumPy makes floats of an empty list
+            return values.astype(np.int32)
+    if not jnp.issubdtype(index.dtype if hasattr(index, "dtype") else values.dtype, jnp.integer):
+        raise TypeError(
+            f"{op}: {name} must hold integers, but is {describe(index)}. Cast it with .astype(int)."
+        )
+    if is_traced(index) or not isinstance(size, int):
+        return index
+    if not legal:
+        _raise_if_outside(values, op, name, size, remedy)
+    elif values.itemsize == 8:  # JAX would wrap a huge index into range when it narrows it
+        return np.clip(values, -size - 1 if values.dtype.kind == "i" else 0, size)
+    return index
+
+
+def position(op: str, name: str, index: Array, size: Any, legal: bool, remedy: str) -> Array:
+    """For an op's body: the index counted from the front, and at least `size` if out of range."""
+    if not legal and isinstance(size, int):
+        index = _in_range(index, (op, name, size, remedy))
+    return from_front(index, size)
+
+
+def from_front(index: Any, size: Any) -> Any:
+    """An index with negative entries counted from the end. Those out of range stay so."""
+    xp = jnp if is_traced(index) or not isinstance(size, int) else np
+    index = xp.asarray(index)
+    if index.dtype.itemsize < 4:
+        index = index.astype(np.int32)
+    if jnp.issubdtype(index.dtype, jnp.signedinteger):
+        index = xp.where(index < 0, index + size, index)
+        index = xp.where(index < 0, size, index)
+    if index.dtype != np.int32:
+        index = xp.minimum(index, size).astype(
+            np.int32 if isinstance(size, int) and size < 2**31 else int
+        )
+    return index
+
+
+@op(wrt=(), attrs="limit")
+def _in_range(index: Array, limit: tuple[str, str, int, str]) -> Array:
+    """The identity. It marks, for `with_bounds_checks`, an index that ought to be in range."""
+    return index
+
+
+def _raise_if_outside(index: np.ndarray, op: str, name: str, size: int, remedy: str) -> None:
+    if index.size and not -size <= int(index.min()) <= int(index.max()) < size:
+        worst = int(index.max()) if int(index.max()) >= size else int(index.min())
+        valid = f"Use indices from {-size} to {size - 1}." if size else "The axis is empty."
+        raise IndexError(
+            f"{op}: {name} holds {worst}, which is out of range for an axis of size {size}. "
+            f"{valid} {remedy}"
+        )
+
+
+def _limit(call: Call) -> Any:
+    """What a call checks its operand against, if it is `_in_range`."""
+    call = unmapped(call)
+    if isinstance(call, Application) and call.site.op is _in_range:
+        return call.site.arguments([None])["limit"]
+    return None
+
+
+@memoized
+def _has_indices(call: Call) -> bool:
+    inner = (call_of(eqn) for eqn in walker.equations(unmapped(call).body(), into_calls=True))
+    return any(call and _limit(call) for call in inner)
+
+
+def with_bounds_checks(f: Callable[..., Any]) -> Callable[..., Any]:
+    """f, but a traced index that is out of range raises, under `jit` too.
+
+    The error is an `IndexError`. If `jit` is applied outside the check, JAX reports it as a
+    `JaxRuntimeError` with the same message. An op given `fill_value=` or `drop=True` is exempt.
+
+    >>> import jax, jax.numpy as jnp, prim
+    >>> read = prim.with_bounds_checks(jax.jit(lambda x, i: prim.index_select(x, i)))
+    >>> read(jnp.ones(3), jnp.array([3]))
+    Traceback (most recent call last):
+    IndexError: index_select: index holds 3, which is out of range for an axis of size 3. ...
+    """
+
+    @functools.wraps(f)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        errors: list[IndexError] = []
+        returned = False
+
+        def inspect(limit: tuple[str, str, int, str], index: Any) -> None:
+            try:
+                _raise_if_outside(np.asarray(index), *limit)
+            except IndexError as error:
+                if returned:  # the call was only traced, and is running now
+                    raise
+                errors.append(error)
+
+        def add_check(eqn: JaxprEqn, operands: Values) -> Sequence[Any] | None:
+            call = call_of(eqn)
+            if call and (limit := _limit(call)):
+                jax.debug.callback(functools.partial(inspect, limit), *operands)
+            elif call and call.role == "op" and _has_indices(call):
+                # The op itself stays, so that it keeps its rules. This copy only feeds the checks.
+                walker.walk(call.body(), jax.lax.stop_gradient(operands), add_check)
+            return None
+
+        result = walker.transformed(f, add_check)(*args, **kwargs)
+        jax.effects_barrier()
+        returned = True
+        if errors:
+            raise errors[0]
+        return result
+
+    return checked

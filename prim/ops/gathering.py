@@ -1,0 +1,3 @@
+"""Gather and scatter."""
+
+__all__: list[str] = []
