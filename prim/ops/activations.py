@@ -1,11 +1,123 @@
-"""Activation functions."""
+"""Activation functions.
+
+The rules repeat the helpers here operation for operation, so that under `jit` an op and all its
+derivatives share one exponential and one division.
+"""
+
+import math
+from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
 from prim.core.op import op
+from prim.ops._arguments import Shape, common_shape, one_axis, some_axes
+from prim.ops._precision import as_dtype, require_real, rounded, wide, widened
+from prim.ops.arithmetic import multiply
 
-__all__ = ["sigmoid", "silu"]
+__all__ = [
+    "dropout",
+    "elu",
+    "gelu",
+    "hardsigmoid",
+    "hardswish",
+    "leaky_relu",
+    "log_sigmoid",
+    "log_softmax",
+    "mish",
+    "relu",
+    "relu6",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "softsign",
+    "swiglu",
+    "swish",
+]
+
+# exp(-SATURATED) is 0 in every dtype.
+SATURATED = 1000.0
+
+# The tanh form of gelu is x * sigmoid(GELU_LINEAR * x + GELU_CUBIC * x**3).
+GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+
+
+def _folded(x: Array) -> Array:
+    """`-abs(x)`, in a form that is analytic on each side."""
+    return jnp.where(x.real < 0, x, -x)
+
+
+def _sigmoid_tail(x: Array) -> Array:
+    """The lesser of sigmoid(x) and 1 - sigmoid(x). The other follows without cancellation."""
+    return lax.logistic(_folded(x))
+
+
+def _sigmoid(x: Array) -> Array:
+    tail = _sigmoid_tail(x)
+    return jnp.where(x.real < 0, tail, 1 - tail)
+
+
+def _softplus_excess(x: Array) -> Array:
+    """`softplus(x) - relu(x)`."""
+    return -jnp.log1p(-_sigmoid_tail(x))
+
+
+def _gated(x: Array, gate: Array) -> Array:
+    """`x * gate`, for a gate that vanishes fast enough to make the limit at -inf 0."""
+    return jnp.where(x.real < -SATURATED, -SATURATED, x) * gate
+
+
+@op(kind="elementwise")
+def relu(x: Array) -> Array:
+    """`max(x, 0)`. The derivative at 0 is 0.
+
+    >>> import prim
+    >>> print(prim.relu([-1.0, 2.0]))
+    [0. 2.]
+    """
+    require_real("relu", x=x)
+    return jnp.where(x <= 0, 0, x)
+
+
+@op(kind="elementwise")
+def relu6(x: Array) -> Array:
+    """`min(max(x, 0), 6)`. The derivative at 0 and at 6 is 0.
+
+    >>> import prim
+    >>> print(prim.relu6([-1.0, 2.0, 7.0]))
+    [0. 2. 6.]
+    """
+    require_real("relu6", x=x)
+    return jnp.where(x <= 0, 0, jnp.where(x >= 6, 6, x))
+
+
+@op(wrt="x", attrs="negative_slope", kind="elementwise")
+def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
+    """x where `x >= 0`, and `negative_slope * x` elsewhere. The derivative at 0 is 1.
+
+    >>> import prim
+    >>> print(prim.leaky_relu([-1.0, 2.0], 0.5))
+    [-0.5  2. ]
+    """
+    require_real("leaky_relu", x=x)
+    y = rounded(x, x)
+    return jnp.where(y >= 0, y, float(negative_slope) * y)
+
+
+@op(wrt="x", attrs="alpha", kind="elementwise")
+def elu(x: Array, alpha: float = 1.0) -> Array:
+    """x where `x > 0`, and `alpha * (exp(x) - 1)` elsewhere. At 0 the derivatives are alpha.
+
+    >>> import prim
+    >>> print(prim.elu([-100.0, 2.0]))
+    [-1.  2.]
+    """
+    require_real("elu", x=x)
+    y = wide(x)
+    return rounded(jnp.where(y > 0, y, float(alpha) * jnp.expm1(jnp.where(y > 0, 0, y))), x)
 
 
 @op(kind="elementwise")
@@ -16,7 +128,48 @@ def sigmoid(x: Array) -> Array:
     >>> print(prim.sigmoid(0.0))
     0.5
     """
-    return jax.nn.sigmoid(x)
+    return rounded(_sigmoid(wide(x)), x)
+
+
+@op(kind="elementwise")
+def log_sigmoid(x: Array) -> Array:
+    """`log(sigmoid(x))`, which is `-log(1 + exp(-x))`.
+
+    >>> import prim
+    >>> print(prim.log_sigmoid(-200.0))
+    -200.0
+    """
+    y = wide(x)
+    if jnp.iscomplexobj(y):
+        return -_complex_softplus(-y)
+    return rounded(jnp.where(y < 0, y, 0) - _softplus_excess(y), x)
+
+
+def _complex_softplus(z: Array) -> Array:
+    """`log(1 + exp(z))` on the principal branch."""
+    out = jnp.where(z.real < 0, 0, z) + _softplus_excess(z)
+    return lax.complex(out.real, out.imag - math.tau * jnp.round(out.imag / math.tau))
+
+
+@op(wrt="x", attrs=("beta", "threshold"), kind="elementwise")
+def softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
+    """`log(1 + exp(beta * x)) / beta`, but exactly x where `beta * x > threshold`.
+
+    Nothing overflows, so `threshold=math.inf` gives the smooth function everywhere.
+
+    >>> import jax, prim
+    >>> print(f"{jax.hessian(prim.softplus)(18.0):.3e}")
+    1.523e-08
+    """
+    if beta == 0:
+        raise ValueError("softplus: beta is 0, and the result is divided by it. Use another value.")
+    y = wide(x)
+    z = y if beta == 1 else float(beta) * y
+    if jnp.iscomplexobj(y):
+        out = _complex_softplus(z) / float(beta)
+    else:
+        out = jnp.where(z < 0, 0, y) + _softplus_excess(z) * (1 / float(beta))
+    return rounded(out if threshold == math.inf else jnp.where(z.real > threshold, y, out), x)
 
 
 @op(kind="elementwise")
@@ -27,4 +180,239 @@ def silu(x: Array) -> Array:
     >>> print(prim.silu(0.0))
     0.0
     """
-    return jax.nn.silu(x)
+    y = wide(x)
+    return rounded(_gated(y, _sigmoid(y)), x)
+
+
+@op(kind="elementwise")
+def swish(x: Array) -> Array:
+    """`x * sigmoid(x)`: another name for `silu`.
+
+    >>> import prim
+    >>> print(prim.swish(100.0))
+    100.0
+    """
+    y = wide(x)
+    return rounded(_gated(y, _sigmoid(y)), x)
+
+
+def _uses_tanh(approximate: Any) -> bool:
+    if approximate not in (False, True, "none", "tanh"):
+        raise ValueError(
+            f"gelu: approximate is {approximate!r}. Use False, True, 'none' or 'tanh'."
+        )
+    return approximate in (True, "tanh")
+
+
+def _gelu_logit(x: Array) -> Array:
+    return x * (GELU_LINEAR + GELU_CUBIC * (x * x))
+
+
+def _erfc_argument(x: Array) -> Array:
+    return x * -math.sqrt(0.5)
+
+
+def _normal_cdf(x: Array) -> Array:
+    """`1 + erf` would have no digits left in the lower tail."""
+    return 0.5 * lax.erfc(_erfc_argument(x))
+
+
+@op(wrt="x", attrs="approximate", kind="elementwise")
+def gelu(x: Array, approximate: bool | str = False) -> Array:
+    """`x * Phi(x)`, where Phi is the standard normal distribution function.
+
+    If `approximate` is True or "tanh", Phi is `(1 + tanh(sqrt(2/pi) * (x + 0.044715 x**3))) / 2`.
+
+    >>> import prim
+    >>> print(f"{prim.gelu(1.0):.4f} {prim.gelu(1.0, approximate=True):.4f}")
+    0.8413 0.8412
+    """
+    y = wide(x)
+    if _uses_tanh(approximate):
+        return rounded(_gated(y, _sigmoid(_gelu_logit(y))), x)
+    require_real("gelu", x=x)
+    return rounded(_gated(y, _normal_cdf(y)), x)
+
+
+def _mish_parts(x: Array) -> tuple[Array, Array, Array]:
+    """`e = exp(-abs(x))`, the reciprocal of the gate's denominator, and the gate.
+
+    The gate tanh(softplus(x)) is (u u + 2 u) / (u u + 2 u + 2) in u = exp(x). Where x is positive,
+    both are divided by u u.
+    """
+    e = jnp.exp(_folded(x))
+    numerator = jnp.where(x.real < 0, e * (e + 2), 1 + 2 * e)
+    reciprocal = 1 / (numerator + jnp.where(x.real < 0, 2, 2 * e * e))
+    return e, reciprocal, numerator * reciprocal
+
+
+@op(kind="elementwise")
+def mish(x: Array) -> Array:
+    """`x * tanh(softplus(x))`.
+
+    >>> import jax, prim
+    >>> print(f"{jax.grad(prim.mish)(0.0):.4f}")
+    0.6000
+    """
+    y = wide(x)
+    return rounded(_gated(y, _mish_parts(y)[-1]), x)
+
+
+@op(kind="elementwise")
+def softsign(x: Array) -> Array:
+    """`x / (1 + abs(x))`. At 0 the first derivative is 1, and the higher ones are 0.
+
+    >>> import prim
+    >>> print(prim.softsign([-1.0, 3.0]))
+    [-0.5   0.75]
+    """
+    require_real("softsign", x=x)
+    y = jnp.clip(wide(x), -1e18, 1e18)  # the result is 1 there already, and inf / inf is NaN
+    return rounded(y / (1 + y * jnp.sign(y)), x)
+
+
+def _on_ramp(x: Array, slope: float, offset: float) -> Array:
+    """Where hardsigmoid rises. The offset is not added, or a fused multiply would move the ends."""
+    rise = float(slope) * wide(x)
+    return (rise > -float(offset)) & (rise < 1 - float(offset))
+
+
+@op(wrt="x", attrs=("slope", "offset"), kind="elementwise")
+def hardsigmoid(x: Array, slope: float = 0.1666667, offset: float = 0.5) -> Array:
+    """`clip(slope * x + offset, 0, 1)`. The derivative at both corners is 0.
+
+    >>> import prim
+    >>> print(prim.hardsigmoid([-4.0, 0.0, 4.0]))
+    [0.  0.5 1. ]
+    """
+    require_real("hardsigmoid", x=x)
+    line = float(slope) * wide(x) + float(offset)
+    return rounded(jnp.where(_on_ramp(x, slope, offset), line, jnp.round(jnp.clip(line, 0, 1))), x)
+
+
+@op(kind="elementwise")
+def hardswish(x: Array) -> Array:
+    """`x * relu6(x + 3) / 6`. At -3 and 3 the derivatives are those of the straight parts.
+
+    >>> import prim
+    >>> print(prim.hardswish([-4.0, 1.5, 4.0]))
+    [0.    1.125 4.   ]
+    """
+    require_real("hardswish", x=x)
+    y = wide(x)
+    return rounded(jnp.where(y <= -3, 0, jnp.where(y >= 3, y, y * (y + 3) * (1 / 6))), x)
+
+
+@op(kind="composite")
+def swiglu(x: Array, y: Array | None = None) -> Array:
+    """`silu(x) * y`, broadcast. Without y, they are the two halves of x's last axis.
+
+    >>> import prim
+    >>> print(prim.swiglu([100.0, 2.0]))
+    [200.]
+    """
+    if y is None:
+        if x.ndim == 0 or x.shape[-1] % 2:
+            raise ValueError(
+                f"swiglu: x has shape {x.shape}, so its last axis cannot be halved. "
+                "Give it an even size, or pass y."
+            )
+        x, y = jnp.split(x, 2, axis=-1)
+    common_shape("swiglu", x=x, y=y)
+    gate, value = widened(x, y)
+    return rounded(multiply(silu(gate), value), x, y)
+
+
+def _class_axes(op: str, axis: int, ndim: int) -> Shape:
+    """The axis to normalise over. A 0-d array is a single class, and has none."""
+    return () if ndim == 0 and axis in (0, -1) else (one_axis(op, axis, ndim),)
+
+
+def _logits(op: str, x: Array, dtype: Any) -> Array:
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(f"{op}: dtype is {dtype!r}, which cannot hold the result. Use a float.")
+    return x if dtype is None else as_dtype(x, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def _below_peak(x: Array, axes: Shape) -> Array:
+    peak = jnp.max(lax.stop_gradient(x.real), axes, keepdims=True, initial=-math.inf)
+    return x - as_dtype(peak, x.dtype)
+
+
+@op(wrt="x", attrs=("axis", "dtype"))
+def softmax(x: Array, axis: int = -1, dtype: Any = None) -> Array:
+    """`exp(x) / sum(exp(x))` along `axis`, after x is cast to `dtype`.
+
+    An entry of -inf has probability 0 and derivatives 0. If all are -inf, the result is NaN.
+
+    >>> import prim
+    >>> print(prim.softmax([1.0, 1.0, float("-inf")]))
+    [0.5 0.5 0. ]
+    """
+    x, axes = _logits("softmax", x, dtype), _class_axes("softmax", axis, x.ndim)
+    e = jnp.exp(_below_peak(wide(x), axes))
+    return rounded(e * (1 / jnp.sum(e, axes, keepdims=True)), x)
+
+
+@op(wrt="x", attrs=("axis", "dtype"))
+def log_softmax(x: Array, axis: int = -1, dtype: Any = None) -> Array:
+    """`x - log(sum(exp(x)))` along `axis`, after x is cast to `dtype`.
+
+    >>> import prim
+    >>> print(f"{prim.log_softmax([0.0, -30.0])[0]:.3e}")
+    -9.358e-14
+    """
+    x, axes = _logits("log_softmax", x, dtype), _class_axes("log_softmax", axis, x.ndim)
+    z = _below_peak(wide(x), axes)
+    e = jnp.exp(z)
+    total = jnp.sum(e, axes, keepdims=True)
+    if jnp.iscomplexobj(z):
+        return z - jnp.log(total)
+    # The peak's own 1 would round the other terms away. Tied peaks make the total 2 or more.
+    others = jnp.sum(jnp.where(z == 0, e - 1, e), axes, keepdims=True)
+    return rounded(z - jnp.log1p(jnp.where(total < 1.5, others, total - 1)), x)
+
+
+@op(wrt="x", attrs=("p", "axis", "training", "inplace", "mode"), kind="composite")
+def dropout(
+    x: Array,
+    p: float = 0.5,
+    axis: Any = None,
+    training: bool = True,
+    inplace: bool = False,
+    mode: str = "upscale_in_train",
+    *,
+    key: Array | None = None,
+) -> Array:
+    """Set each entry to 0 with probability p, drawn from the JAX random `key`.
+
+    The mask varies along `axis` (one axis, several, or None for all) and is shared along the
+    others. Mode "upscale_in_train" divides what is kept by `1 - p`. Mode "downscale_in_infer"
+    multiplies by `1 - p` when not `training`. Arrays are immutable, so `inplace` must be False.
+
+    >>> import jax, prim
+    >>> print(set(prim.dropout([1.0] * 64, key=jax.random.key(0)).tolist()))
+    {0.0, 2.0}
+    """
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout: p is {p}, but is a probability. Use one from 0 to 1.")
+    if mode not in ("upscale_in_train", "downscale_in_infer"):
+        raise ValueError(
+            f"dropout: mode is {mode!r}. Use 'upscale_in_train' or 'downscale_in_infer'."
+        )
+    if inplace:
+        raise ValueError(
+            f"dropout: inplace is {inplace!r}, but arrays are immutable. Use the result instead."
+        )
+    axes = some_axes("dropout", axis, x.ndim)
+    y, kept = wide(x), 1 - float(p)
+    if not training or p == 0:
+        return rounded(y * kept if mode == "downscale_in_infer" else y, x)
+    if p == 1:
+        return rounded(jnp.where(False, y, 0), x)
+    if key is None:
+        raise TypeError("dropout: training needs a random key. Pass key=jax.random.key(seed).")
+    shape = tuple(size if i in axes else 1 for i, size in enumerate(x.shape))
+    # Drawn in float32, so that a key gives the same mask with and without 64-bit types.
+    keep = jax.random.uniform(key, shape, jnp.float32) < kept
+    return rounded(jnp.where(keep, y * (1 / kept) if mode == "upscale_in_train" else y, 0), x)

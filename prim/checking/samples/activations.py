@@ -1,10 +1,32 @@
 """Samples for activation functions."""
 
+import numpy as np
+
 from prim.checking.samples._draw import Draw, sample
 
 draw = Draw()
 
+# A point on each piece of every activation, and none near a kink.
+points = np.array([-4.2, -1.3, -0.1, 0.7, 2.2, 6.5])
+
 SAMPLES = {
-    "sigmoid": [sample(3 * draw.normal(6))],
-    "silu": [sample(3 * draw.normal(6))],
+    "relu": [sample(points)],
+    "relu6": [sample(points)],
+    "leaky_relu": [sample(points, 0.25)],
+    "elu": [sample(points, 0.5)],
+    "gelu": [sample(points), sample(points, approximate=True)],
+    "sigmoid": [sample(points)],
+    "log_sigmoid": [sample(points)],
+    "silu": [sample(points)],
+    "swish": [sample(points)],
+    "mish": [sample(points)],
+    "softplus": [sample(points, 2.0, 10.0)],
+    "softsign": [sample(points)],
+    "hardsigmoid": [sample(points)],
+    "hardswish": [sample(points)],
+    "swiglu": [sample(draw.normal(2, 4))],
+    # One logit dominates in the first row of these, and none does in the second.
+    "softmax": [sample(np.array([[0.3, 3.0, -0.4], [0.2, -0.5, 0.6]]))],
+    "log_softmax": [sample(np.array([[0.3, 3.0, -0.4], [0.2, -0.5, 0.6]]).T, 0)],
+    "dropout": [sample(draw.normal(2, 4), 0.4, key=np.array([0, 7], np.uint32))],
 }

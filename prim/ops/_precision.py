@@ -1,0 +1,47 @@
+"""Compute in float32 or wider, and round once at the end."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from prim.core.op import describe
+
+
+def float_dtype(*xs: Array | None) -> Any:
+    """The dtype of a float result of these arrays."""
+    dtype = jnp.result_type(*(x for x in xs if x is not None))
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return dtype
+    return jax.eval_shape(jnp.exp, jax.ShapeDtypeStruct((), dtype)).dtype
+
+
+def as_dtype(x: Array, dtype: Any) -> Array:
+    """Unlike `astype`, this leaves a weak type weak where the dtype is already right."""
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def widened(*xs: Array | None) -> list[Any]:
+    """The arrays in their common float dtype, or in float32 if that is narrower. None stays."""
+    dtype = float_dtype(*xs)
+    dtype = dtype if dtype.itemsize >= 4 else jnp.dtype("float32")
+    return [None if x is None else as_dtype(jnp.asarray(x), dtype) for x in xs]
+
+
+def wide(x: Array) -> Array:
+    return widened(x)[0]
+
+
+def rounded(out: Array, *inputs: Array | None) -> Array:
+    """A result of `widened` inputs, in the dtype that the inputs call for."""
+    return as_dtype(out, float_dtype(*inputs))
+
+
+def require_real(op: str, **arrays: Array | None) -> None:
+    for name, x in arrays.items():
+        if x is not None and jnp.iscomplexobj(x):
+            raise TypeError(
+                f"{op}: {name} must be real, but is {describe(x)}. "
+                "Apply it to the real and imaginary parts in turn."
+            )
