@@ -12,4 +12,5 @@ from composite_rules.linalg import *
 from composite_rules.losses import *
 from composite_rules.normalization import *
 from composite_rules.reductions import *
+from composite_rules.scattering import *
 from composite_rules.shape import *

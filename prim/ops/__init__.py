@@ -9,4 +9,5 @@ from prim.ops.linalg import *
 from prim.ops.losses import *
 from prim.ops.normalization import *
 from prim.ops.reductions import *
+from prim.ops.scattering import *
 from prim.ops.shape import *
