@@ -14,3 +14,6 @@ from composite_rules.normalization import *
 from composite_rules.reductions import *
 from composite_rules.scattering import *
 from composite_rules.shape import *
+from composite_rules.cumulative import *
+from composite_rules.factorizations import *
+from composite_rules.sorting import *

@@ -1,10 +1,21 @@
-"""Rules for matrix products and linear algebra."""
+"""Rules for products of vectors, matrices and tensors."""
 
 import jax.numpy as jnp
 from jax import Array
 
-from composite_rules._kinds import Cotangent, through, total
-from prim.ops.linalg import matmul
+from composite_rules._kinds import Cotangent, decomposed_rules, through, total
+from prim.ops.linalg import (
+    Dimensions,
+    _contract,
+    addmm,
+    baddbmm,
+    bmm,
+    dot,
+    einsum,
+    kron,
+    linear,
+    matmul,
+)
 
 
 def _product_summed_to(shape: tuple[int, ...], a: Array, b: Array, ta: bool, tb: bool) -> Array:
@@ -79,3 +90,86 @@ def matmul_double_grad(
             through(lambda dy: matmul(x, dy, *flags), grad_y_grad),
         ),
     )
+
+
+@bmm.grad
+def bmm_grad(x: Array, y: Array, out_grad: Array) -> tuple[Array, Array]:
+    return matmul_grad(x, y, out_grad, False, False)
+
+
+@bmm.double_grad
+def bmm_double_grad(
+    x: Array, y: Array, out_grad: Array, grad_x_grad: Cotangent, grad_y_grad: Cotangent
+) -> tuple[Cotangent, ...]:
+    return matmul_double_grad(x, y, out_grad, grad_x_grad, grad_y_grad, False, False)
+
+
+def _scaled_rows(factor: Array, rows: Array) -> Array:
+    return (factor[..., None] if rows.ndim else factor) * rows
+
+
+@dot.grad
+def dot_grad(x: Array, y: Array, out_grad: Array) -> tuple[Array, Array]:
+    return _scaled_rows(out_grad, y), _scaled_rows(out_grad, x)
+
+
+@dot.double_grad
+def dot_double_grad(
+    x: Array, y: Array, out_grad: Array, grad_x_grad: Cotangent, grad_y_grad: Cotangent
+) -> tuple[Cotangent, ...]:
+    return (
+        through(lambda dy: _scaled_rows(out_grad, dy), grad_y_grad),
+        through(lambda dx: _scaled_rows(out_grad, dx), grad_x_grad),
+        total(
+            through(lambda dx: dot(dx, y), grad_x_grad), through(lambda dy: dot(x, dy), grad_y_grad)
+        ),
+    )
+
+
+def _factor_grad(side: int, other: Array, out_grad: Array, dimensions: Dimensions) -> Array:
+    """The cotangent of a contraction's left (0) or right (1) factor, from the other factor."""
+    summed, batch = (pair[side] for pair in dimensions)
+    other_summed, other_batch = (pair[1 - side] for pair in dimensions)
+    other_free = tuple(a for a in range(other.ndim) if a not in other_summed + other_batch)
+    # The result's axes are the batch, the left factor's free axes, then the right factor's.
+    start = len(batch) if side else out_grad.ndim - len(other_free)
+    shared = tuple(range(start, start + len(other_free)))
+    grad = _contract(
+        out_grad, other, ((shared, other_free), (tuple(range(len(batch))), other_batch))
+    )
+    free = [a for a in range(grad.ndim) if a not in summed + batch]
+    axes = [*batch, *free, *(a for _, a in sorted(zip(other_summed, summed)))]
+    return grad.transpose([axes.index(a) for a in range(grad.ndim)])
+
+
+@_contract.grad
+def _contract_grad(
+    x: Array, y: Array, out_grad: Array, dimensions: Dimensions
+) -> tuple[Array, Array]:
+    return _factor_grad(0, y, out_grad, dimensions), _factor_grad(1, x, out_grad, dimensions)
+
+
+@_contract.double_grad
+def _contract_double_grad(
+    x: Array,
+    y: Array,
+    out_grad: Array,
+    grad_x_grad: Cotangent,
+    grad_y_grad: Cotangent,
+    dimensions: Dimensions,
+) -> tuple[Cotangent, ...]:
+    return (
+        through(lambda dy: _factor_grad(0, dy, out_grad, dimensions), grad_y_grad),
+        through(lambda dx: _factor_grad(1, dx, out_grad, dimensions), grad_x_grad),
+        total(
+            through(lambda dx: _contract(dx, y, dimensions), grad_x_grad),
+            through(lambda dy: _contract(x, dy, dimensions), grad_y_grad),
+        ),
+    )
+
+
+addmm_grad, addmm_double_grad = decomposed_rules(addmm)
+baddbmm_grad, baddbmm_double_grad = decomposed_rules(baddbmm)
+einsum_grad, einsum_double_grad = decomposed_rules(einsum)
+kron_grad, kron_double_grad = decomposed_rules(kron)
+linear_grad, linear_double_grad = decomposed_rules(linear)

@@ -11,3 +11,6 @@ from prim.ops.normalization import *
 from prim.ops.reductions import *
 from prim.ops.scattering import *
 from prim.ops.shape import *
+from prim.ops.cumulative import *
+from prim.ops.factorizations import *
+from prim.ops.sorting import *

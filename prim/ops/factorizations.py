@@ -1,0 +1,241 @@
+"""Determinants and linear systems. One LU factorisation serves an op and all its derivatives."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial, reduce
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from prim.core.op import op
+from prim.ops._arguments import common_shape
+from prim.ops.reductions import inexact, wide
+
+__all__ = ["det", "slogdet", "solve"]
+
+Factors = tuple[Array, Array, Array]  # L and U in one matrix, the row swaps, the row order
+
+_product = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+
+def _square(name: str, x: Array) -> Array:
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise ValueError(
+            f"{name}: x has shape {x.shape}. Give a square matrix, or a batch of shape (..., n, n)."
+        )
+    return inexact(x)
+
+
+@op(wrt=())
+def _factorize(x: Array) -> Factors:
+    """An op that takes x with its factors has rules for x that account for both."""
+    return tuple(lax.linalg.lu(x))  # type: ignore[return-value]
+
+
+@op(wrt=("x", "y"), attrs="transposed")
+def _solve(x: Array, factors: Factors, y: Array, transposed: bool) -> Array:
+    """`inv(x) @ y` or `inv(x).mT @ y`, for matrices with the same batch axes."""
+    lu, _, order = factors
+    if y.size == 0:
+        return y
+    triangle = partial(lax.linalg.triangular_solve, lu, left_side=True, transpose_a=transposed)
+    lower, upper = partial(triangle, lower=True, unit_diagonal=True), partial(triangle, lower=False)
+    rows = lambda z, at: jnp.take_along_axis(z, at[..., None], -2, mode="promise_in_bounds")
+    return rows(lower(upper(y)), jnp.argsort(order)) if transposed else upper(lower(rows(y, order)))
+
+
+@op(wrt="x")
+def _inverse(x: Array, factors: Factors) -> Array:
+    identity = jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape)
+    return _solve(x, factors, identity, False)
+
+
+@op(wrt=("x", "y"), attrs="left", kind="composite")
+def solve(x: Array, y: Array, left: bool = True) -> Array:
+    """The z for which `x @ z == y`, or `z @ x == y` if not `left`. x has shape `(..., n, n)`.
+
+    y holds vectors if it has one axis or shape `x.shape[:-1]`, and otherwise matrices, whose batch
+    axes broadcast with x's. A singular x gives entries that are not finite.
+
+    >>> import prim
+    >>> print(prim.solve([[2.0, 0.0], [2.0, 4.0]], [2.0, 10.0]))
+    [1. 2.]
+    """
+    x, n = _square("solve", x), x.shape[-1]
+    vectors = y.ndim == 1 or y.shape == x.shape[:-1]
+    if y.ndim == 0 or y.shape[-2 if left and not vectors else -1] != n:
+        raise ValueError(
+            f"solve: x has shape {x.shape} and y has shape {y.shape}. Give a y of shape "
+            f"({n},), {x.shape[:-1]} or {f'(..., {n}, k)' if left else f'(..., k, {n})'}."
+        )
+    dtype = jnp.result_type(x, inexact(y) if y.dtype.itemsize == 8 else y)
+    x, y = wide(x.astype(dtype)), wide(y.astype(dtype))
+    y = y[..., None] if vectors else y if left else y.mT
+    batch = common_shape("solve", x=x[..., :1, :1], y=y[..., :1, :1])[:-2]
+
+    # Batch axes that x lacks become more columns, so that each matrix is used once.
+    own = (1,) * (len(batch) + 2 - x.ndim) + x.shape[:-2]
+    shared = [a for a, size in enumerate(own) if size != batch[a]]
+    last = range(-len(shared), 0)
+    y = jnp.moveaxis(jnp.broadcast_to(y, batch + y.shape[-2:]), shared, last)
+    columns = y.reshape(*x.shape[:-1], math.prod(y.shape[-len(shared) - 1 :]))
+    z = jnp.moveaxis(_solve(x, _factorize(x), columns, not left).reshape(y.shape), last, shared)
+    return (z[..., 0] if vectors else z if left else z.mT).astype(dtype)
+
+
+def _pivots(factors: Factors) -> tuple[Array, Array]:
+    """U's diagonal, and the sign of the row swaps."""
+    lu, swaps, _ = factors
+    moved = swaps != lax.broadcasted_iota(swaps.dtype, swaps.shape, swaps.ndim - 1)
+    return jnp.diagonal(lu, 0, -2, -1), (1 - 2 * (jnp.sum(moved, -1) % 2)).astype(lu.dtype)
+
+
+@op(wrt="x")
+def _sign_and_log(x: Array, factors: Factors) -> tuple[Array, Array]:
+    pivots, parity = _pivots(factors)
+    singular, sizes = jnp.any(pivots == 0, -1), jnp.abs(pivots)
+    signs = pivots / sizes.astype(x.dtype) if jnp.iscomplexobj(x) else jnp.sign(pivots)
+    return (
+        jnp.where(singular, 0, parity * jnp.prod(signs, -1)),
+        jnp.where(singular, -jnp.inf, jnp.sum(jnp.log(sizes), -1)),
+    )
+
+
+@op(kind="composite")
+def slogdet(x: Array) -> tuple[Array, Array]:
+    """The pair `sign(det(x)), log(abs(det(x)))`, for x of shape `(..., n, n)`.
+
+    A singular matrix gives 0 and `-inf`, and derivatives that are not finite.
+
+    >>> import prim
+    >>> print(*prim.slogdet([[0.0, 1.0], [1.0, 0.0]]))
+    -1.0 0.0
+    """
+    x = _square("slogdet", x)
+    sign, log = _sign_and_log(wide(x), _factorize(wide(x)))
+    return sign.astype(x.dtype), log.astype(x.real.dtype)
+
+
+@op(wrt="x")
+def _determinant(x: Array, factors: Factors) -> Array:
+    pivots, parity = _pivots(factors)
+    return jnp.where(jnp.any(pivots == 0, -1), 0, parity * jnp.prod(pivots, -1))
+
+
+def _expansion(x: Array, columns: tuple[int, ...]) -> Array:
+    """The minor of x's last rows and these columns, expanded along its first row."""
+    row = x.shape[-1] - len(columns)
+    if len(columns) == 1:
+        return x[..., row, columns[0]]
+    terms = [x[..., row, c] * _expansion(x, tuple(k for k in columns if k != c)) for c in columns]
+    return reduce(lambda rest, term: term - rest, reversed(terms))
+
+
+@op(kind="composite")
+def det(x: Array) -> Array:
+    """The determinant, for x of shape `(..., n, n)`.
+
+    Its derivatives of every order are right at singular matrices too, whatever their rank.
+
+    >>> import jax, jax.numpy as jnp, prim
+    >>> print(jax.grad(prim.det)(jnp.diag(jnp.array([0.0, 1.0, 2.0, 4.0])))[0, 0])
+    8.0
+    """
+    x = _square("det", x)
+    if x.shape[-1] in (1, 2, 3):  # a short polynomial, far quicker than a factorisation
+        return _expansion(wide(x), tuple(range(x.shape[-1]))).astype(x.dtype)
+    return _determinant(wide(x), _factorize(wide(x))).astype(x.dtype)
+
+
+def _adjugate_series(steps: Sequence[Array], identity: Array) -> Array:
+    """The derivative of `adjugate(I + sum(t[i] * steps[i]))` in each t[i] once, at 0.
+
+    `(I + M) @ adjugate == det * I` gives it from those for fewer steps (Faddeev and LeVerrier).
+    """
+    series = {(): identity}
+    for size in range(1, len(steps) + 1):
+        for chosen in itertools.combinations(range(len(steps)), size):
+            without = lambda i, chosen=chosen: series[tuple(j for j in chosen if j != i)]
+            terms = [_product(steps[i], without(i)) if size > 1 else steps[i] for i in chosen]
+            trace = jnp.sum(terms[0] * identity, (-2, -1), keepdims=True)
+            series[chosen] = trace * identity - sum(terms[1:], terms[0])
+    return series[tuple(range(len(steps)))]
+
+
+def _singular_cofactors(x: Array, directions: Sequence[Array]) -> Array:
+    """`_cofactors` of one matrix of any rank, in the basis of its singular vectors.
+
+    The result is affine in each singular value. So the m smallest, for a derivative of order m, can
+    each be replaced by plus or minus the next one up, where dividing loses nothing, and the 2**m
+    results interpolated. If that next one is 0 too, so is every minor that the result is made of.
+    """
+    n, m, identity = len(x), len(directions) + 1, jnp.eye(len(x), dtype=x.dtype)
+    u, values, vh = jnp.linalg.svd(x, full_matrices=False)
+    # LU's pivots give the determinants of u and vh, which have size 1.
+    phase = jnp.prod(jnp.stack([_sign_and_log(q, _factorize(q))[0] for q in (u, vh)]))
+    turned = [_product(_product(u.conj().T, v), vh.conj().T) for v in directions]
+    level = values[n - m - 1] if m < n else jnp.ones_like(values[0])
+    unit = jnp.where(level == 0, 1, level)
+    large, small = values[: n - m], values[n - m :] if m < n else jnp.zeros_like(values)
+    # Measured in units of the level, the divisors are at least 1.
+    spread = jnp.where(level == 0, 1, large / unit)
+
+    def add_corner(total: Array, signs: Array) -> tuple[Array, None]:
+        weight = jnp.prod((signs + small / unit) / 2).astype(x.dtype)
+        inverse = (1 / jnp.concatenate([spread, signs])).astype(x.dtype)
+        series = _adjugate_series([inverse[:, None] * v for v in turned], identity)
+        return total + weight * series * inverse, None
+
+    corners = np.array(list(itertools.product((1, -1), repeat=m)), values.dtype)
+    total, _ = lax.scan(add_corner, jnp.zeros_like(x), corners)
+    adjugate = _product(_product(vh.conj().T, total), u.conj().T)
+    return (phase * jnp.prod(large).astype(x.dtype) * adjugate).T
+
+
+def _mended(result: Array, unsafe: Array, x: Array, directions: Sequence[Array]) -> Array:
+    """The result with the unsafe matrices' part computed again, a few matrices at a time.
+
+    Unlike a `cond`, a loop that does not run costs nothing under `vmap` too.
+    """
+    n, size = x.shape[-1], unsafe.size
+    x, flat, *directions = (a.reshape(size, n, n) for a in (x, result, *directions))
+    chunk = size if jax.export.is_symbolic_dim(size) else -(-size // 64)
+
+    def mend(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        flat, todo = state
+        at = jnp.argsort(~todo)[:chunk]
+        chosen = todo[at][:, None, None]
+        again = jax.vmap(_singular_cofactors)(
+            jnp.where(chosen, x[at], 0), [v[at] for v in directions]
+        )
+        return flat.at[at].set(jnp.where(chosen, again, flat[at])), todo.at[at].set(False)
+
+    flat, _ = lax.while_loop(lambda state: jnp.any(state[1]), mend, (flat, unsafe.ravel()))
+    return flat.reshape(result.shape)
+
+
+@op(wrt=("x", "directions"))
+def _cofactors(x: Array, factors: Factors, directions: tuple[Array, ...]) -> Array:
+    """The gradient of `det`, differentiated along each of the directions.
+
+    `det(x) * inv(x).mT` loses about `cond(x)` in accuracy to each direction, and everything if x is
+    singular. Matrices for which that is too much take the slower way.
+    """
+    n, info = x.shape[-1], jnp.finfo(x.dtype)
+    if x.size == 0 or len(directions) >= n:
+        return jnp.zeros_like(x)
+    lu, identity = factors[0], jnp.eye(n, dtype=x.dtype)
+    value, largest = _determinant(x, factors), lambda a: jnp.max(jnp.abs(a), (-2, -1))
+    regular = (jnp.abs(value) >= info.tiny) & jnp.isfinite(value)
+    inverse = _inverse(x, (jnp.where(regular[..., None, None], lu, identity), *factors[1:]))
+    loss = (largest(x) * largest(inverse)) ** len(directions)
+    safe = regular & jnp.isfinite(largest(inverse)) & (loss < float(info.eps) ** -0.375)
+    adjugate = jnp.where(safe[..., None, None], inverse, 0)
+    if directions:
+        steps = [_product(adjugate, v) for v in directions]
+        adjugate = _product(_adjugate_series(steps, identity), adjugate)
+    result = value[..., None, None] * adjugate.mT
+    return _mended(result, ~safe & jnp.all(jnp.isfinite(x), (-2, -1)), x, directions)
