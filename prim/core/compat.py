@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -106,3 +107,12 @@ def rebuild_region(eqn: JaxprEqn, body: Any) -> Any:
         axis_names=params.get("newly_manual_axes", params.get("manual_axes")),
         check_vma=params["check_vma"],
     )
+
+
+@cache
+def soft_sign_is_straight_at_0() -> bool:
+    """Whether `jax.nn.soft_sign` has its own rule, under which its higher derivatives at 0 are 0.
+
+    Earlier versions have none, and give the derivatives from the right.
+    """
+    return "custom_jvp" in str(jax.make_jaxpr(jax.nn.soft_sign)(0.0))
