@@ -30,6 +30,7 @@ from prim.ops.activations import (
     _on_ramp,
     _sigmoid,
     _sigmoid_tail,
+    _softsign_side,
     _uses_tanh,
     dropout,
     elu,
@@ -132,7 +133,7 @@ def elu_derivative(x: Array, order: int, alpha: float) -> Array:
 
 def softsign_derivative(x: Array, order: int) -> Array:
     r = 1 / (1 + jnp.abs(x))
-    return r * r * float(math.factorial(order)) * (-jnp.sign(x) * r) ** (order - 1)
+    return r * r * float(math.factorial(order)) * (-_softsign_side(x) * r) ** (order - 1)
 
 
 @cache

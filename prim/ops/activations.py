@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from prim.core import compat
 from prim.core.op import op
 from prim.ops._arguments import Shape, common_shape, one_axis, some_axes
 from prim.ops._precision import as_dtype, require_real, rounded, wide, widened
@@ -258,9 +259,14 @@ def mish(x: Array) -> Array:
     return rounded(_gated(y, _mish_parts(y)[-1]), x)
 
 
+def _softsign_side(x: Array) -> Array:
+    """The derivative of abs that `jax.nn.soft_sign` uses."""
+    return jnp.sign(x if compat.soft_sign_is_straight_at_0() else jnp.where(x == 0, 1, x))
+
+
 @op(kind="elementwise")
 def softsign(x: Array) -> Array:
-    """`x / (1 + abs(x))`. At 0 the first derivative is 1, and the higher ones are 0.
+    """`x / (1 + abs(x))`. At 0 the derivatives are those of `jax.nn.soft_sign`.
 
     >>> import prim
     >>> print(prim.softsign([-1.0, 3.0]))
@@ -268,7 +274,7 @@ def softsign(x: Array) -> Array:
     """
     require_real("softsign", x=x)
     y = jnp.clip(wide(x), -1e18, 1e18)  # the result is 1 there already, and inf / inf is NaN
-    return rounded(y / (1 + y * jnp.sign(y)), x)
+    return rounded(y / (1 + y * _softsign_side(y)), x)
 
 
 def _on_ramp(x: Array, slope: float, offset: float) -> Array:
