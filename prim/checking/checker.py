@@ -13,7 +13,7 @@ from jax.extend.core import JaxprEqn
 from prim.checking import derivatives
 from prim.checking.report import Report, Row
 from prim.checking.subject import Subject
-from prim.checking.trial import Trial, widened
+from prim.checking.trial import Trial, retried, widened
 from prim.core import walker
 from prim.core.batching import Mapped
 from prim.core.binding import Application, Site
@@ -100,9 +100,17 @@ def _has_outputs(f: Subject) -> bool:
 
 def _runs_in_float64(f: Subject) -> bool:
     """A float32 carry in a `scan`, or a callback that declares float32, does not."""
+
+    def run() -> Any:
+        inputs = [jnp.asarray(widened(x)) for x in f.inputs]
+        try:
+            return jax.jit(lambda inputs: f(inputs))(inputs)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+            return f(inputs)
+
     with jax.enable_x64(True):
         try:
-            jax.block_until_ready(f([jnp.asarray(widened(x)) for x in f.inputs]))
+            retried(run)
         except RuleError:
             raise
         except Exception:

@@ -222,7 +222,8 @@ class Trial:
                     fields = self._compare(self._names(k), got, self.gradients[k - 1])
                     yield self._row(mode, k, CHECKED, **fields)
 
-        return self._guarded(mode, 1, rows, lambda: take(without_rules(self.f)))
+        order = 1 if mode == "no jit" else self.order
+        return self._guarded(mode, order, rows, lambda: take(without_rules(self.f)))
 
     def transformed_rows(self) -> list[Row]:
         """Without `jit`, under `vmap`, and under `jit` with the integer inputs traced too."""
@@ -292,7 +293,8 @@ class Trial:
                 fields = compare(self._names(k), got, self.gradients[k - 1], tolerance)
                 yield self._row(dtype.name, k, CHECKED, **fields)
 
-        return self._guarded(dtype.name, 1, rows)
+        self._reverse = self._compile(derivatives.reverse(self.f, self.count, self.order))
+        return self._guarded(dtype.name, self.order, lambda: retried(lambda: list(rows())))
 
 
 def widened(x: np.ndarray) -> np.ndarray:
@@ -318,6 +320,19 @@ def _attempt(f: Callable[[], Any]) -> tuple[Any, Exception | None]:
         return jax.block_until_ready(f()), None
     except Exception as error:
         return None, error
+
+
+def retried(f: Callable[[], Any]) -> Any:
+    """f(), where the float64 setting has just changed.
+
+    While a trace of it is cached, JAX keeps the dtype it gave a NumPy array under the old setting.
+    """
+    result, error = _attempt(f)
+    if error is None:
+        return result
+    del error
+    jax.clear_caches()
+    return jax.block_until_ready(f())
 
 
 def _summary(error: Exception) -> str:

@@ -8,6 +8,7 @@ call are mapped calls again, so this holds at every order and in both modes.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -98,20 +99,32 @@ def _map_jaxpr(
     varies, is_zero = jaxprs.dependents(jaxpr, tuple(batched)), jaxprs.zero_test(jaxpr)
 
     # Backwards: which values are needed example by example, and which only as a total.
-    need_each = set(jaxprs.variables(a for a, s in zip(jaxpr.outvars, summed) if not s))
-    need_each.update(var for var in jaxprs.variables(jaxpr.outvars) if var not in varies)
-    need_total = {a for a, s in zip(jaxpr.outvars, summed) if s and any(jaxprs.among([a], varies))}
+    need_each: set[Any] = set()
+    need_total: set[Any] = set()
+
+    def need(atoms: Sequence[Any], totalled: Sequence[bool]) -> None:
+        for atom, is_total in zip(atoms, totalled):
+            if not isinstance(atom, Literal):
+                (need_total if is_total and atom in varies else need_each).add(atom)
+
+    need(jaxpr.outvars, summed)
     steps = []
     for eqn in reversed(jaxpr.eqns):
-        moving, way = jaxprs.among(eqn.invars, varies), None
-        if not need_total.isdisjoint(eqn.outvars):
+        moving, none = jaxprs.among(eqn.invars, varies), (False,) * len(eqn.invars)
+        as_totals = jaxprs.among(eqn.outvars, need_total)
+        one_by_one = jaxprs.among(eqn.outvars, need_each)
+        is_needed = jaxprs.has_side_effects(eqn) or any(one_by_one)
+        if any(as_totals):
             way, totalled = _way_to_total(eqn, moving, tuple(map(is_zero, eqn.invars)))
-            for atom, is_total in zip(eqn.invars, totalled):
-                (need_total if is_total else need_each).update(jaxprs.variables([atom]))
-            steps.append((eqn, moving, way, totalled))
-        if jaxprs.has_side_effects(eqn) or not need_each.isdisjoint(eqn.outvars):
-            need_each.update(jaxprs.variables(eqn.invars))
-            steps.append((eqn, moving, _each, ()))
+            stored = (True,) * len(as_totals)
+            if way is _call:  # one call can total some results and give the others one by one
+                way, stored = partial(_call, summed=as_totals), as_totals
+                is_needed = any(a and b for a, b in zip(as_totals, one_by_one))
+            need(eqn.invars, totalled)
+            steps.append((eqn, moving, way, totalled, stored))
+        if is_needed:
+            need(eqn.invars, none)
+            steps.append((eqn, moving, _each, none, (False,) * len(as_totals)))
 
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *args]))
     totals: dict[Any, Any] = {}
@@ -124,10 +137,10 @@ def _map_jaxpr(
             return value
         return _sum(value) if any(jaxprs.among([atom], varies)) else _times(value, axis.size)
 
-    for eqn, moving, way, totalled in reversed(steps):
-        operands = [read(a, bool(totalled) and totalled[i]) for i, a in enumerate(eqn.invars)]
-        results = way(eqn, axis, operands, moving)
-        (values if way is _each else totals).update(zip(eqn.outvars, results))
+    for eqn, moving, way, totalled, stored in reversed(steps):
+        results = way(eqn, axis, list(map(read, eqn.invars, totalled)), moving)
+        for var, result, is_total in zip(eqn.outvars, results, stored):
+            (totals if is_total else values)[var] = result
 
     outs = [read(atom, total) for atom, total in zip(jaxpr.outvars, summed)]
     wide = jaxprs.among(jaxpr.outvars, varies)
@@ -142,7 +155,7 @@ def _way_to_total(eqn: JaxprEqn, moving: Mask, zero: Mask) -> tuple[Any, Mask]:
     if is_linear(eqn, moving, zero):
         return _on_totals, moving
     if call_of(eqn):
-        return _summed_call, none
+        return _call, none
     if name == "dot_general":
         return _contract, none
     if name == "scatter-add" and moving[1]:
@@ -155,8 +168,8 @@ def _way_to_total(eqn: JaxprEqn, moving: Mask, zero: Mask) -> tuple[Any, Mask]:
 def _each(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
     if not any(moving):
         return jaxprs.bind(eqn, xs)
-    if call := call_of(eqn):
-        return mapped(call, axis, moving, (False,) * len(eqn.outvars))(*xs)
+    if call_of(eqn):
+        return _call(eqn, axis, xs, moving, (False,) * len(eqn.outvars))
     in_axes = [0 if batched else None for batched in moving]
     return jax.vmap(lambda xs: jaxprs.bind(eqn, xs), (in_axes,))(xs)
 
@@ -170,8 +183,7 @@ def _on_totals(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
     return jaxprs.bind(eqn, xs)
 
 
-def _summed_call(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
-    summed = tuple(jaxprs.is_inexact(var.aval) for var in eqn.outvars)
+def _call(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask, summed: Mask) -> Values:
     return mapped(eqn.params["call"], axis, moving, summed)(*xs)
 
 

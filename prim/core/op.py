@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -115,7 +116,8 @@ class Op:
         for array in arrays:
             if isinstance(array, jax.core.Tracer):
                 return self._apply(tuple(given), *arrays)
-        return _eager(self, tuple(given))(*arrays)
+        out = _eager(self, tuple(given))(*arrays)
+        return templates.fill(out.template, out.arrays) if type(out) is _Packed else out
 
     def _apply(self, given: tuple[Template, ...], *arrays: Any) -> Any:
         avals = tuple(map(jax.typeof, arrays))
@@ -150,10 +152,24 @@ def _site(op: Op, given: tuple[Template, ...], avals: tuple[Aval, ...], settings
     return Site(op, given, avals, settings)
 
 
+@jax.tree_util.register_dataclass
+@dataclass
+class _Packed:
+    """A result with static leaves, in a form that `jit` can return."""
+
+    arrays: list[Any]
+    template: Template = field(metadata={"static": True})
+
+
 @functools.lru_cache(maxsize=2048)
 def _eager(op: Op, given: tuple[Template, ...]) -> Callable[..., Any]:
     """The op under `jit`, whose dispatch on concrete arrays is far quicker than Python's."""
-    function = lambda *arrays: op._apply(given, *arrays)
+
+    def function(*arrays: Any) -> Any:
+        out, outs = op._apply(given, *arrays), list[Any]()
+        template = templates.split(out, outs)
+        return _Packed(outs, template) if any(template[1]) else out
+
     function.__name__ = op.__name__
     return jax.jit(function, inline=compat.INLINE_EARLY)
 

@@ -39,7 +39,7 @@ def one_for_each(rule_name: str, returned: Any, slots: dict[str, Template]) -> d
     several = isinstance(returned, (tuple, list))
     if returned is None:
         returned = [None] * len(slots)
-    elif len(slots) == 1 and not (several and templates.ARRAY in slots.values()):
+    elif len(slots) == 1 and not (several and next(iter(slots.values())) is templates.ARRAY):
         returned = [returned]
     elif not several or len(returned) != len(slots):
         raise RuleError(

@@ -1,0 +1,308 @@
+"""Train a force field on energies and forces.
+
+Forces are the gradient of the energy, so each training step differentiates a gradient, and every
+derivative comes from prim's rules.
+
+    python examples/force_field.py                 a copper cluster, labelled by ASE's EMT potential
+    python examples/force_field.py frames.extxyz   any file ASE reads, with energies and forces
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import prim
+
+try:
+    import ase
+    import ase.io
+    import optax
+    from ase.calculators.emt import EMT
+    from ase.calculators.singlepoint import SinglePointCalculator
+    from ase.cluster import Icosahedron
+    from ase.neighborlist import neighbor_list
+    from tqdm import trange
+except ImportError as error:
+    raise SystemExit(f'{error}. In the repository, run: pip install ".[examples]"') from None
+
+CUTOFF = 5.0  # Å
+WIDTH, BASIS, LAYERS = 32, 16, 2
+ENERGY_WEIGHT = 1.0
+
+Params = dict[str, Any]
+
+
+class Graphs(NamedTuple):
+    """Frames side by side as one graph. An index out of range marks a padding atom or edge."""
+
+    positions: Any  # (atoms, 3)
+    species: Any  # (atoms,)
+    frame: Any  # (atoms,)
+    senders: Any  # (edges,)
+    receivers: Any  # (edges,)
+    shifts: Any  # (edges, 3): from the sender to its periodic image
+    energies: Any  # (frames,)
+    forces: Any  # (atoms, 3)
+    sizes: Any  # (frames,): the number of atoms
+
+
+class Plain:
+    """The model's ops in `jax.numpy`, to cross-check against."""
+
+    add, subtract, multiply, square = map(
+        staticmethod, (jnp.add, jnp.subtract, jnp.multiply, jnp.square)
+    )
+    sqrt, exp, silu, matmul = map(staticmethod, (jnp.sqrt, jnp.exp, jax.nn.silu, jnp.matmul))
+
+    @staticmethod
+    def sum(x: Any, axis: int | None = None, keepdim: bool = False) -> Any:
+        return jnp.sum(x, axis, keepdims=keepdim)
+
+    @staticmethod
+    def full(shape: Sequence[int], fill_value: float, dtype: Any) -> Any:
+        return jnp.full(shape, fill_value, dtype)
+
+    @staticmethod
+    def index_select(x: Any, index: Any, fill_value: float) -> Any:
+        return jnp.take(x, index, axis=0, fill_value=fill_value)
+
+    @staticmethod
+    def index_add(x: Any, index: Any, axis: int, value: Any, drop: bool) -> Any:
+        return x.at[index].add(value)
+
+
+def initial_params(species: int, seed: int = 0) -> Params:
+    rng = np.random.default_rng(seed)
+    dense = lambda m, n: rng.normal(size=(m, n)).astype("float32") / m**0.5
+    square = lambda: dense(WIDTH, WIDTH)
+    layer = lambda: dict(
+        radial=dense(BASIS, WIDTH), filter=square(), send=square(), mix=square(), update=square()
+    )
+    return dict(
+        embedding=rng.normal(size=(species, WIDTH)).astype("float32"),
+        layers=[layer() for _ in range(LAYERS)],
+        hidden=square(),
+        readout=dense(WIDTH, 1),
+    )
+
+
+def energies(ops: Any, params: Params, positions: Any, graphs: Graphs) -> Any:
+    """Each frame's energy. Atoms pass messages that are filtered by their distance."""
+    gather = partial(ops.index_select, fill_value=0)
+
+    def add_up(count: int, index: Any, rows: Any) -> Any:
+        return ops.index_add(
+            ops.full((count, rows.shape[1]), 0, rows.dtype), index, 0, rows, drop=True
+        )
+
+    apart = ops.subtract(gather(positions, graphs.senders), gather(positions, graphs.receivers))
+    squared = ops.sum(ops.square(ops.add(apart, graphs.shifts)), axis=1, keepdim=True)
+    centres = np.linspace(0.5, CUTOFF, BASIS, dtype="float32")
+    offsets = ops.square(ops.subtract(ops.sqrt(squared), centres))
+    basis = ops.exp(ops.multiply(offsets, -0.5 / float(centres[1] - centres[0]) ** 2))
+    envelope = ops.square(
+        ops.subtract(1.0, ops.multiply(squared, CUTOFF**-2))
+    )  # flat at the cutoff
+
+    atoms = gather(params["embedding"], graphs.species)
+    for layer in params["layers"]:
+        filters = ops.matmul(ops.silu(ops.matmul(basis, layer["radial"])), layer["filter"])
+        sent = gather(ops.matmul(atoms, layer["send"]), graphs.senders)
+        messages = ops.multiply(sent, ops.multiply(filters, envelope))
+        received = ops.matmul(add_up(len(positions), graphs.receivers, messages), layer["mix"])
+        atoms = ops.add(atoms, ops.matmul(ops.silu(received), layer["update"]))
+    each = ops.matmul(ops.silu(ops.matmul(atoms, params["hidden"])), params["readout"])
+    return ops.sum(add_up(len(graphs.energies), graphs.frame, each), axis=1)
+
+
+def loss_of(ops: Any, predicted: Any, gradient: Any, graphs: Graphs) -> Any:
+    """The mean square error of the force components, plus that of the energy per atom."""
+    force = ops.sum(ops.square(ops.add(gradient, graphs.forces)))
+    energy = ops.sum(
+        ops.square(ops.multiply(ops.subtract(predicted, graphs.energies), 1 / graphs.sizes))
+    )
+    force = ops.multiply(force, 1 / (3 * graphs.sizes.sum()))
+    return ops.add(force, ops.multiply(energy, ENERGY_WEIGHT / len(graphs.sizes)))
+
+
+def predict(ops: Any, params: Params, graphs: Graphs) -> tuple[Any, Any]:
+    """The energies, and their gradient in the positions, which is minus the forces."""
+    predicted, pullback = jax.vjp(lambda x: energies(ops, params, x, graphs), graphs.positions)
+    return predicted, pullback(jnp.ones_like(predicted))[0]
+
+
+def loss(ops: Any, params: Params, graphs: Graphs) -> Any:
+    return loss_of(ops, *predict(ops, params, graphs), graphs)
+
+
+def training_step(ops: Any, optimizer: Any) -> Callable[..., Any]:
+    def step(params: Params, state: Any, graphs: Graphs) -> Any:
+        value, grads = jax.value_and_grad(partial(loss, ops))(params, graphs)
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, value
+
+    return step
+
+
+def copper_frames(count: int, seed: int = 0) -> list[ase.Atoms]:
+    """A 13-atom icosahedron, shaken by random amounts."""
+    rng, frames = np.random.default_rng(seed), []
+    for _ in range(count):
+        atoms = Icosahedron("Cu", 2)
+        atoms.positions += rng.normal(scale=rng.uniform(0.03, 0.15), size=(len(atoms), 3))
+        atoms.calc = EMT()
+        labels = dict(energy=atoms.get_potential_energy(), forces=atoms.get_forces())
+        atoms.calc = SinglePointCalculator(atoms, **labels)
+        frames.append(atoms)
+    return frames
+
+
+def read_frames(path: Path) -> list[ase.Atoms]:
+    try:
+        frames = ase.io.read(path, index=":", do_not_split_by_at_sign=True)
+    except Exception as error:
+        raise SystemExit(f"ASE cannot read {path}: {type(error).__name__}: {error}") from None
+    if len(frames) < 2:
+        raise SystemExit(
+            f"{path} has {len(frames)} frame(s). Give 2 or more, so that one is held out."
+        )
+    return list(frames)
+
+
+def labels_of(atoms: ase.Atoms, number: int) -> tuple[float, np.ndarray]:
+    """A frame's energy and forces, from its calculator or from a field with a usual name."""
+    fields = {**atoms.info, **atoms.arrays, **getattr(atoms.calc, "results", {})}
+    fields = {name.lower(): value for name, value in fields.items()}
+    found = []
+    for names in (("energy", "ref_energy", "free_energy"), ("forces", "ref_forces", "force")):
+        value = next((fields[name] for name in names if name in fields), None)
+        if value is None or not np.isfinite(np.asarray(value, float)).all():
+            raise SystemExit(
+                f"Frame {number} has no finite {names[0]} under any of the names {', '.join(names)}. "
+                f"Its fields are: {', '.join(fields)}."
+            )
+        found.append(value)
+    return float(found[0]), np.asarray(found[1], float)
+
+
+class Dataset:
+    """Frames as graphs. Labels are scaled to unit forces, less each element's mean energy."""
+
+    def __init__(self, frames: Sequence[ase.Atoms], held_out: float = 0.2, seed: int = 0) -> None:
+        self.frames, labels = frames, [labels_of(atoms, i) for i, atoms in enumerate(frames)]
+        order = np.random.default_rng(seed).permutation(len(frames))
+        self.test, self.train = np.split(order, [max(1, round(held_out * len(frames)))])
+        self.elements = np.unique(np.concatenate([atoms.numbers for atoms in frames]))
+        counts = np.array([(a.numbers[:, None] == self.elements).sum(0) for a in frames])
+        total = np.array([energy for energy, _ in labels])
+        per_element = np.linalg.lstsq(counts[self.train], total[self.train])[0]
+        self.unit = float(np.concatenate([labels[i][1] for i in self.train]).std()) or 1.0
+        self.energies = (total - counts @ per_element) / self.unit
+        self.forces = [forces / self.unit for _, forces in labels]
+        self.edges = [neighbor_list("ijS", atoms, CUTOFF) for atoms in frames]
+        self.most_atoms = max(map(len, frames))
+        self.most_edges = max(1, *(len(receivers) for receivers, _, _ in self.edges))
+
+    def batch(self, chosen: Sequence[int]) -> Graphs:
+        count, n, m = len(chosen), self.most_atoms, self.most_edges
+        positions, forces = np.zeros((2, count, n, 3), "float32")
+        species, frame = np.zeros((count, n), "int32"), np.full((count, n), count, "int32")
+        senders, receivers = np.full((2, count, m), count * n, "int32")
+        shifts = np.zeros((count, m, 3), "float32")
+        shifts[..., 0] = CUTOFF  # a padding edge is as long as the cutoff, where messages vanish
+        for k, i in enumerate(chosen):
+            atoms, (first, second, images) = self.frames[i], self.edges[i]
+            real, linked = np.s_[k, : len(atoms)], np.s_[k, : len(first)]
+            positions[real], forces[real], frame[real] = atoms.positions, self.forces[i], k
+            species[real] = np.searchsorted(self.elements, atoms.numbers)
+            receivers[linked], senders[linked] = first + k * n, second + k * n
+            shifts[linked] = images @ atoms.cell.array
+        flat = lambda *arrays: [array.reshape(-1, *array.shape[2:]) for array in arrays]
+        return Graphs(
+            *flat(positions, species, frame, senders, receivers, shifts),
+            self.energies[list(chosen)].astype("float32"),
+            *flat(forces),
+            np.array([len(self.frames[i]) for i in chosen], "float32"),
+        )
+
+
+_predict = jax.jit(partial(predict, prim))
+
+
+def force_error(params: Params, data: Dataset, size: int) -> float:
+    """The mean absolute error of the held-out frames' force components, in eV/Å."""
+    batches = [data.batch(data.test[i : i + size]) for i in range(0, len(data.test), size)]
+    total = sum(np.abs(_predict(params, graphs)[1] + graphs.forces).sum() for graphs in batches)
+    return float(data.unit * total / sum(3 * graphs.sizes.sum() for graphs in batches))
+
+
+def cross_check(params: Params, graphs: Graphs) -> float:
+    """How far the loss's gradient is from plain JAX's, relative to its largest entry."""
+    with jax.default_matmul_precision("highest"):
+        grads = [jax.jit(jax.grad(partial(loss, ops)))(params, graphs) for ops in (prim, Plain)]
+    ours, theirs = (np.concatenate([g.ravel() for g in jax.tree.leaves(grad)]) for grad in grads)
+    return float(np.abs(ours - theirs).max() / np.abs(theirs).max())
+
+
+def train(params: Params, data: Dataset, steps: int, size: int, seed: int = 0) -> Params:
+    schedule = optax.cosine_decay_schedule(5e-3, steps, alpha=0.01)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
+    step, state = jax.jit(training_step(prim, optimizer)), optimizer.init(params)
+    rng = np.random.default_rng(seed)
+    for i in (progress := trange(steps, desc="Training", unit="step", mininterval=0.5)):
+        graphs = data.batch(rng.choice(data.train, size, replace=False).tolist())
+        params, state, value = step(params, state, graphs)
+        if i % 20 == 0:
+            progress.set_postfix(loss=f"{value:.2e}", refresh=False)
+    return params
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def main(argv: Sequence[str] | None = None) -> tuple[float, float]:
+    """Returns the force error before training and after."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("path", nargs="?", type=Path, help="frames with energies and forces")
+    parser.add_argument("--steps", type=positive, default=1500, help="training steps (1500)")
+    parser.add_argument("--batch", type=positive, help="frames in a step (16, or fewer if large)")
+    parser.add_argument("--frames", type=positive, default=400, help="frames to make (400)")
+    options, start = parser.parse_args(argv), time.perf_counter()
+
+    print(
+        f"Reading {options.path}" if options.path else "Labelling copper clusters with EMT",
+        flush=True,
+    )
+    data = Dataset(
+        read_frames(options.path) if options.path else copper_frames(max(options.frames, 2))
+    )
+    size = min(options.batch or int(np.clip(8192 // data.most_edges, 1, 16)), len(data.train))
+    print(f"{len(data.train)} frames to train on, {len(data.test)} held out, {size} in a step")
+
+    params = initial_params(len(data.elements))
+    distance = cross_check(params, data.batch(data.train[:size]))
+    print(f"The first gradient differs from plain jax.numpy's by {distance:.1e}", flush=True)
+    if not distance < 1e-3:
+        raise SystemExit("That is more than float32 rounding explains.")
+
+    before = force_error(params, data, size)
+    after = force_error(train(params, data, options.steps, size), data, size)
+    print(f"Held-out force error: {before:.4f} eV/Å untrained, {after:.4f} eV/Å trained")
+    print(f"That is {before / after:.1f} times lower, in {time.perf_counter() - start:.0f} s")
+    return before, after
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+import ase.io
+import force_field
+import numpy as np
+import pytest
+from ase.build import bulk
+from ase.calculators.emt import EMT
+
+
+def test_training_lowers_the_held_out_force_error_fivefold():
+    before, after = force_field.main(["--frames", "60", "--steps", "250", "--batch", "4"])
+    assert after < before / 5
+
+
+def alloys():
+    """Periodic, of two elements and of two sizes."""
+    for seed in range(4):
+        atoms = bulk("Cu", cubic=seed % 2 == 0) * (1, 1, 2)
+        atoms.symbols[0] = "Au"
+        atoms.rattle(0.1, seed=seed)
+        atoms.calc = EMT()
+        atoms.get_forces()
+        yield atoms
+
+
+def test_a_file_of_mixed_frames_is_padded_without_effect(tmp_path):
+    ase.io.write(tmp_path / "alloys.extxyz", list(alloys()))
+    frames = force_field.read_frames(tmp_path / "alloys.extxyz")
+    params, data = force_field.initial_params(2), force_field.Dataset(frames)
+    padded = force_field._predict(params, data.batch([0, 1]))
+    alone = force_field._predict(params, force_field.Dataset([frames[1]] * 2).batch([0]))
+    np.testing.assert_allclose(padded[0][1], alone[0][0], rtol=1e-4)
+    np.testing.assert_allclose(padded[1][8:10], alone[1], rtol=1e-3, atol=1e-5)
+    assert not padded[1][10:].any()
+
+
+def test_a_file_without_labels_is_refused(tmp_path):
+    ase.io.write(tmp_path / "bare.xyz", [bulk("Cu")] * 2)
+    with pytest.raises(SystemExit, match="Frame 0 has no finite energy"):
+        force_field.main([str(tmp_path / "bare.xyz")])
+    with pytest.raises(SystemExit, match="cannot read"):
+        force_field.main([str(tmp_path / "missing.xyz")])
