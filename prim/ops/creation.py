@@ -109,7 +109,7 @@ def eye(num_rows: int, num_columns: int | None = None, dtype: Any = None) -> Arr
     columns = rows if num_columns is None else integer("eye", "num_columns", num_columns)
     if rows < 0 or columns < 0:
         raise ValueError(
-            f"eye: num_rows is {num_rows} and num_columns is {num_columns}. Give sizes of 0 or more."
+            f"eye: num_rows is {rows} and num_columns is {columns}. Give sizes of 0 or more."
         )
     return jnp.eye(rows, columns, dtype=dtype)
 
