@@ -266,8 +266,11 @@ swiglu_grad, swiglu_double_grad = decomposed_rules(swiglu)
 
 
 def _dominant(p: Array) -> Array:
-    """The one entry, if any, that holds most of the probability. Its `1 - p` has lost digits."""
-    return jnp.zeros(p.shape, bool) if jnp.iscomplexobj(p) else p > 0.75
+    """1 at the entry, if any, that holds most of the probability, and so has lost `1 - p`; else 0.
+
+    This is arithmetic, because XLA fuses that into a sum on CPU, but not a comparison or a select.
+    """
+    return jnp.zeros_like(p) if jnp.iscomplexobj(p) else jnp.floor(p + 0.25)
 
 
 def _from_dominant(p: Array, v: Array, axes: Shape) -> Array:
@@ -276,7 +279,7 @@ def _from_dominant(p: Array, v: Array, axes: Shape) -> Array:
     Softmax ignores a shift, and after this one the dominant probability only ever multiplies 0.
     """
     top = _dominant(p)
-    return jnp.where(top, 0, v - jnp.sum(jnp.where(top, v, 0), axes, keepdims=True))
+    return (1 - top) * (v - jnp.sum(top * v, axes, keepdims=True))
 
 
 def _centered(p: Array, v: Array, axes: Shape) -> Array:
@@ -314,8 +317,8 @@ def log_softmax_grad(x: Array, out_grad: Array, axis: int, dtype: Any = None) ->
     p, axes = _probabilities(x, axis, dtype)
     g, top = out_grad.astype(p.dtype), _dominant(p)
     # The result sums to 0, which gives its dominant entry without cancellation.
-    others = jnp.where(top, 0, g - p * jnp.sum(g, axes, keepdims=True))
-    return jnp.where(top, -jnp.sum(others, axes, keepdims=True), others)
+    others = (1 - top) * (g - p * jnp.sum(g, axes, keepdims=True))
+    return others - top * jnp.sum(others, axes, keepdims=True)
 
 
 @log_softmax.double_grad

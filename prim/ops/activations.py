@@ -374,9 +374,10 @@ def log_softmax(x: Array, axis: int = -1, dtype: Any = None) -> Array:
     total = jnp.sum(e, axes, keepdims=True)
     if jnp.iscomplexobj(z):
         return z - jnp.log(total)
-    # The peak's own 1 would round the other terms away. Tied peaks make the total 2 or more.
-    others = jnp.sum(jnp.where(z == 0, e - 1, e), axes, keepdims=True)
-    return rounded(z - jnp.log1p(jnp.where(total < 1.5, others, total - 1)), x)
+    # A lone peak's own 1 would round the other terms away, so they are summed without it.
+    others = jnp.sum(e - jnp.floor(e), axes, keepdims=True)
+    lone_peak = jnp.round(total - others) == 1
+    return rounded(z - jnp.log1p(jnp.where(lone_peak, others, total - 1)), x)
 
 
 @op(wrt="x", attrs=("p", "axis", "training", "inplace", "mode"), kind="composite")

@@ -60,7 +60,7 @@ SMOOTH = {
 
 
 def exact(f, points, order):
-    """Rows of derivatives from order 0. The precision covers tails of 1e-100 beside a slope of 1."""
+    """Rows of derivatives from order 0, with digits enough for 1e-100 beside a slope of 1."""
     with mp.workdps(130):
         rows = [[float(d) for d in mp.diffs(f, mp.mpf(float(x)), order)] for x in points]
     return np.array(rows).T
