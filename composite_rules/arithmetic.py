@@ -1,22 +1,94 @@
 """Rules for arithmetic. The binding undoes broadcasting."""
 
+import math
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
-from composite_rules._kinds import Cotangent, times, total
+from composite_rules._formulas import (
+    falling,
+    first_partials,
+    log_derivative,
+    partial_rules,
+    polar,
+    second_partials,
+    times_power,
+)
+from composite_rules._kinds import (
+    Cotangent,
+    _derivative,
+    decomposed_rules,
+    elementwise_rules,
+    step_rules,
+    through,
+    times,
+    total,
+)
+from composite_rules.elementary import decay, tanh_derivative
 from prim.ops import arithmetic
-from prim.ops.arithmetic import add, increment, multiply, sqrt
+from prim.ops.arithmetic import (
+    Whole,
+    add,
+    add_n,
+    clip,
+    divide,
+    fmax,
+    fmin,
+    hypot,
+    increment,
+    lerp,
+    logaddexp,
+    maximum,
+    minimum,
+    multiply,
+    reciprocal,
+    rsqrt,
+    sign,
+    sqrt,
+    square,
+    subtract,
+)
+
+
+def _scaled(cotangent: Cotangent, alpha: Any) -> Cotangent:
+    return cotangent if alpha == 1 else times(cotangent, alpha)
 
 
 @add.grad
-def add_grad(out_grad: Array) -> tuple[Array, Array]:
-    return out_grad, out_grad
+def add_grad(out_grad: Array, alpha: Any = 1) -> tuple[Cotangent, Cotangent]:
+    return out_grad, _scaled(out_grad, alpha)
 
 
 @add.double_grad
-def add_double_grad(grad_x_grad: Cotangent, grad_y_grad: Cotangent) -> Cotangent:
-    return total(grad_x_grad, grad_y_grad)
+def add_double_grad(grad_x_grad: Cotangent, grad_y_grad: Cotangent, alpha: Any = 1) -> Cotangent:
+    return total(grad_x_grad, _scaled(grad_y_grad, alpha))
+
+
+@subtract.grad
+def subtract_grad(out_grad: Array, alpha: Any = 1) -> tuple[Cotangent, Cotangent]:
+    return out_grad, _scaled(-out_grad, alpha)
+
+
+@subtract.double_grad
+def subtract_double_grad(
+    grad_x_grad: Cotangent, grad_y_grad: Cotangent, alpha: Any = 1
+) -> Cotangent:
+    return total(grad_x_grad, _scaled(through(jnp.negative, grad_y_grad), alpha))
+
+
+@add_n.grad
+def add_n_grad(inputs_shape: Any, out_grad: Array) -> Any:
+    several = any(isinstance(shape, tuple) for shape in inputs_shape)
+    return [out_grad] * len(inputs_shape) if several else out_grad
+
+
+@add_n.double_grad
+def add_n_double_grad(grad_inputs_grad: Any) -> Cotangent:
+    several = isinstance(grad_inputs_grad, (list, tuple))
+    return total(*grad_inputs_grad) if several else grad_inputs_grad
 
 
 @multiply.grad
@@ -52,12 +124,265 @@ def increment_double_grad(grad_x_grad: Array) -> Array:
     return arithmetic.scale(grad_x_grad)
 
 
-@sqrt.grad
-def sqrt_grad(out: Array, out_grad: Array) -> Array:
-    return out_grad * (0.5 / out)
+def _divide_partial(x: Array, y: Array, i: int, j: int) -> Array:
+    inverse = 1 / y
+    return times_power(falling(-1.0, j) * (inverse if i else x * inverse), inverse, j)
 
 
-@sqrt.double_grad
-def sqrt_double_grad(out: Array, out_grad: Array, grad_x_grad: Array) -> tuple[Array, Array]:
-    moved = grad_x_grad * (0.5 / out)
-    return -moved * out_grad / out, moved
+@divide.grad
+def divide_grad(x: Array, y: Array, out_grad: Array, rounding_mode: str | None = None) -> Any:
+    return None if rounding_mode else first_partials(_divide_partial, x, y, out_grad, affine=True)
+
+
+@divide.double_grad
+def divide_double_grad(
+    x: Array,
+    y: Array,
+    out_grad: Array,
+    grad_x_grad: Cotangent,
+    grad_y_grad: Cotangent,
+    rounding_mode: str | None = None,
+) -> Any:
+    if rounding_mode:
+        return None
+    return second_partials(_divide_partial, x, y, out_grad, grad_x_grad, grad_y_grad, affine=True)
+
+
+def _falling_derivatives(y: Array, count: int, order: int) -> list[Any]:
+    """`falling(y, count)` and its derivatives, by the product rule so that its zeros are exact."""
+    derivatives: list[Any] = [1.0]
+    for k in range(count):
+        higher = [n * lower for n, lower in enumerate(derivatives, 1)]
+        derivatives = [d * (y - k) for d in derivatives]
+        derivatives[1:] = [*(d + h for d, h in zip(derivatives[1:], higher)), higher[-1]]
+    return derivatives[: order + 1]
+
+
+def _pow_partial(x: Array, y: Array, i: int, j: int) -> Array:
+    """Leibniz's rule in y, on `falling(y, i) * x ** (y - i)`."""
+    exponent, (factor, *derivatives) = y - i, _falling_derivatives(y, i, j)
+    if j:
+        # At x = 0 a power outweighs any log, so a finite log gives the right limit.
+        log = jnp.log(jnp.where(x == 0, jnp.finfo(x.dtype).tiny if i else 1, x))
+        for k in range(1, j + 1):
+            factor = factor * log
+            factor = factor + math.comb(j, k) * derivatives[k - 1] if k <= i else factor
+        if i:  # with no power left, the log's own infinity shows
+            exponent = jnp.where((x == 0) & (exponent == 0), -1, exponent)
+    else:  # a whole power's derivatives end in zeros, also where x ** (y - i) is infinite
+        exponent = jnp.where(factor == 0, 0, exponent)
+    if (i, j) == (0, 1) or jnp.iscomplexobj(x):
+        return factor * x**exponent
+    # Beside an extreme factor the power may leave the float range, so it comes in two halves.
+    split = (x > 0) & ((jnp.abs(factor) < 2.0**-8) | (jnp.abs(factor) > 2.0**16))
+    power = x ** jnp.where(split, exponent / 2, exponent)
+    return factor * power * jnp.where(split, power, 1)
+
+
+def _negative_power_derivative(x: Array, order: int, n: int) -> Array:
+    return falling(float(n), order) * (1 / x) ** (order - n)
+
+
+def _whole_power_term(seed: Cotangent, x: Array, n: int, order: int) -> Cotangent:
+    if 0 <= n < order:
+        return None
+    if n > 0:  # a polynomial ends, and `pow` knows where
+        return times(seed, falling(float(n), order) * arithmetic.pow(x, n - order))
+    return times(seed, _derivative(x, _negative_power_derivative, order, (n,)))
+
+
+@arithmetic.pow.grad
+def pow_grad(x: Array, y: Array, out_grad: Array) -> tuple[Cotangent, Cotangent]:
+    if isinstance(y, Whole):
+        return _whole_power_term(out_grad, x, y.value, 1), None
+    return first_partials(_pow_partial, x, y, out_grad)
+
+
+@arithmetic.pow.double_grad
+def pow_double_grad(
+    x: Array, y: Array, out_grad: Array, grad_x_grad: Cotangent, grad_y_grad: Cotangent
+) -> tuple[Cotangent, ...]:
+    if isinstance(y, Whole):
+        curved = times(_whole_power_term(grad_x_grad, x, y.value, 2), out_grad)
+        return curved, None, _whole_power_term(grad_x_grad, x, y.value, 1)
+    return second_partials(_pow_partial, x, y, out_grad, grad_x_grad, grad_y_grad)
+
+
+@square.grad
+def square_grad(x: Array, out_grad: Array) -> Array:
+    return out_grad * (2 * x)
+
+
+@square.double_grad
+def square_double_grad(x: Array, out_grad: Array, grad_x_grad: Array) -> tuple[Array, Array]:
+    return 2 * grad_x_grad * out_grad, grad_x_grad * (2 * x)
+
+
+def reciprocal_derivative(x: Array, order: int) -> Array:
+    return log_derivative(x, order + 1)
+
+
+def sqrt_derivative(x: Array, order: int) -> Array:
+    return times_power(falling(0.5, order), lax.rsqrt(x), 2 * order - 1)
+
+
+def rsqrt_derivative(x: Array, order: int) -> Array:
+    return times_power(falling(-0.5, order), lax.rsqrt(x), 2 * order + 1)
+
+
+@arithmetic.abs.grad
+def abs_grad(x: Array, out_grad: Array) -> Array:
+    if jnp.iscomplexobj(x):
+        return out_grad * jnp.conj(sign(x))
+    return jnp.where(x >= 0, out_grad, -out_grad)
+
+
+@arithmetic.abs.double_grad
+def abs_double_grad(x: Array, out_grad: Array, grad_x_grad: Array) -> tuple[Cotangent, Array]:
+    if not jnp.iscomplexobj(x):
+        return None, jnp.where(x >= 0, grad_x_grad, -grad_x_grad)
+    turned = grad_x_grad * jnp.conj(sign(x))  # along x and across it; only the latter curves
+    return -1j * out_grad * turned.imag * reciprocal(jnp.where(x == 0, 1, x)), turned.real
+
+
+def _share(seed: Cotangent, high: Any, low: Any) -> Cotangent:
+    """All of a cotangent where `high` is above `low`, and half of it at a tie."""
+    if seed is None or high is None or low is None:
+        return seed
+    half = jnp.asarray(0.5, jnp.result_type(seed))
+    return seed * jnp.where(high > low, 1, jnp.where(high == low, half, 0))
+
+
+@maximum.grad
+def maximum_grad(x: Array, y: Array, out_grad: Array) -> tuple[Cotangent, Cotangent]:
+    return _share(out_grad, x, y), _share(out_grad, y, x)
+
+
+@maximum.double_grad
+def maximum_double_grad(
+    x: Array, y: Array, grad_x_grad: Cotangent, grad_y_grad: Cotangent
+) -> tuple[Cotangent, ...]:
+    return None, None, total(_share(grad_x_grad, x, y), _share(grad_y_grad, y, x))
+
+
+@minimum.grad
+def minimum_grad(x: Array, y: Array, out_grad: Array) -> tuple[Cotangent, Cotangent]:
+    return maximum_grad(y, x, out_grad)
+
+
+@minimum.double_grad
+def minimum_double_grad(
+    x: Array, y: Array, grad_x_grad: Cotangent, grad_y_grad: Cotangent
+) -> tuple[Cotangent, ...]:
+    return maximum_double_grad(y, x, grad_x_grad, grad_y_grad)
+
+
+def _either(first: Array, of_x: Cotangent, of_y: Cotangent) -> Array:
+    return jnp.where(first, 0 if of_x is None else of_x, 0 if of_y is None else of_y)
+
+
+@fmax.grad
+def fmax_grad(x: Array, y: Array, out_grad: Array) -> tuple[Array, Array]:
+    first = (x > y) | jnp.isnan(y)
+    return _either(first, out_grad, None), _either(first, None, out_grad)
+
+
+@fmax.double_grad
+def fmax_double_grad(
+    x: Array, y: Array, grad_x_grad: Cotangent, grad_y_grad: Cotangent
+) -> tuple[Cotangent, ...]:
+    return None, None, _either((x > y) | jnp.isnan(y), grad_x_grad, grad_y_grad)
+
+
+@fmin.grad
+def fmin_grad(x: Array, y: Array, out_grad: Array) -> tuple[Array, Array]:
+    first = (x < y) | jnp.isnan(y)
+    return _either(first, out_grad, None), _either(first, None, out_grad)
+
+
+@fmin.double_grad
+def fmin_double_grad(
+    x: Array, y: Array, grad_x_grad: Cotangent, grad_y_grad: Cotangent
+) -> tuple[Cotangent, ...]:
+    return None, None, _either((x < y) | jnp.isnan(y), grad_x_grad, grad_y_grad)
+
+
+def _clip_shares(
+    x: Array, min: Array | None, max: Array | None, seeds: Sequence[Cotangent]
+) -> tuple[Cotangent, ...]:
+    """One cotangent each for x, min and max, times the share of the result that is theirs."""
+    raised = x if min is None else jnp.maximum(x, min)
+    return (
+        _share(_share(seeds[0], max, raised), x, min),
+        None if min is None else _share(_share(seeds[1], max, raised), min, x),
+        None if max is None else _share(seeds[2], raised, max),
+    )
+
+
+@clip.grad
+def clip_grad(
+    x: Array, min: Array | None, max: Array | None, out_grad: Array
+) -> tuple[Cotangent, ...]:
+    return _clip_shares(x, min, max, [out_grad] * 3)
+
+
+@clip.double_grad
+def clip_double_grad(
+    x: Array,
+    min: Array | None,
+    max: Array | None,
+    grad_x_grad: Cotangent,
+    grad_min_grad: Cotangent,
+    grad_max_grad: Cotangent,
+) -> tuple[Cotangent, ...]:
+    shares = _clip_shares(x, min, max, [grad_x_grad, grad_min_grad, grad_max_grad])
+    return None, None, None, total(*shares)
+
+
+@cache
+def _hypot_numerator(i: int, j: int) -> dict[int, int]:
+    """The partial of order n is the sum of `c[k] * x ** k * y ** (n - k)`, over `r ** (2 n - 1)`."""
+    n = i + j
+    if n == 1:
+        return {i: 1}
+    if i == 0:
+        return {n - k: c for k, c in _hypot_numerator(j, 0).items()}
+    last = _hypot_numerator(i - 1, j)
+    terms = {
+        k: (k + 1) * last.get(k + 1, 0) + (k + 2 - 2 * n) * last.get(k - 1, 0) for k in range(n + 1)
+    }
+    return {k: c for k, c in terms.items() if c}
+
+
+def _hypot_partial(x: Array, y: Array, i: int, j: int) -> Array:
+    n, terms, origin = i + j, _hypot_numerator(i, j), (x == 0) & (y == 0)
+    c, s, inverse = polar(jnp.where(origin, 1, x), y)
+    of_c, of_s = min(terms), n - max(terms)
+    value: Any = sum(
+        float(a) * (c * c) ** ((k - of_c) // 2) * (s * s) ** ((n - k - of_s) // 2)
+        for k, a in terms.items()
+    )
+    # Small and large factors take turns, and one that may be 0 comes before any overflow.
+    for turn in range(n):
+        value = value * c if turn < of_c else value
+        value = value * s if turn < of_s else value
+        value = value * inverse if turn < n - 1 else value
+    return jnp.where(origin, 0.5 if n == 1 else 0, value)  # the kink as jax.numpy has it
+
+
+def _logaddexp_partial(x: Array, y: Array, i: int, j: int) -> Array:
+    """The first partials are `sigmoid(x - y)` and `sigmoid(y - x)`."""
+    half = (jnp.where(x == y, 0, x) - jnp.where(x == y, 0, y)) / 2  # infinities may be equal
+    if i + j > 1:
+        return (-1) ** j / 2 ** (i + j) * tanh_derivative(half, i + j - 1)
+    e, inverse = decay(half)
+    return jnp.where(half.real < 0, e if i else 1, 1 if i else e) * inverse
+
+
+reciprocal_grad, reciprocal_double_grad = elementwise_rules(reciprocal, reciprocal_derivative)
+sqrt_grad, sqrt_double_grad = elementwise_rules(sqrt, sqrt_derivative)
+rsqrt_grad, rsqrt_double_grad = elementwise_rules(rsqrt, rsqrt_derivative)
+sign_grad, sign_double_grad = step_rules(sign)
+lerp_grad, lerp_double_grad = decomposed_rules(lerp)
+hypot_grad, hypot_double_grad = partial_rules(hypot, _hypot_partial)
+logaddexp_grad, logaddexp_double_grad = partial_rules(logaddexp, _logaddexp_partial)

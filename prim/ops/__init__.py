@@ -2,6 +2,7 @@
 
 from prim.ops.activations import *
 from prim.ops.arithmetic import *
+from prim.ops.complex_parts import *
 from prim.ops.creation import *
 from prim.ops.cumulative import *
 from prim.ops.elementary import *
@@ -13,7 +14,9 @@ from prim.ops.losses import *
 from prim.ops.normalization import *
 from prim.ops.rearranging import *
 from prim.ops.reductions import *
+from prim.ops.rounding import *
 from prim.ops.scattering import *
 from prim.ops.shape import *
 from prim.ops.slicing import *
 from prim.ops.sorting import *
+from prim.ops.special import *

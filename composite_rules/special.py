@@ -1,0 +1,133 @@
+"""Rules for special functions: each has its derivative of any order in closed form."""
+
+import math
+from functools import cache
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from numpy.polynomial import Polynomial
+
+from composite_rules._formulas import horner, times_power, with_parity
+from composite_rules._kinds import elementwise_rules
+from composite_rules.elementary import tan_polynomial
+from prim.ops.special import digamma, erfinv, half_turns, lgamma, log_ndtr, normal_tail, sinc
+
+# B2, B4, ..., B16
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+
+
+def _sinc_series(order: int, reach: float, eps: float) -> list[float]:
+    """Taylor coefficients of a derivative of `sin(z) / z`, enough for `abs(z) < reach`."""
+    coefficients: list[float] = []
+    while (
+        (k := len(coefficients)) < 2 or reach**k / math.factorial(k) > eps or (k + order) % 2 == 0
+    ):
+        sign = (1, 0, -1, 0)[(k + order) % 4]
+        coefficients.append(sign / (math.factorial(k) * (k + order + 1)))
+    return coefficients
+
+
+def sinc_derivative(x: Array, order: int) -> Array:
+    """Leibniz's rule on `z g(z) = sin(z)` gives each order from the last, but cancels near 0."""
+    reach = 1 + max(order, 4) / 4
+    near = jnp.abs(x) < reach / math.pi
+    coefficients = _sinc_series(order, reach, float(jnp.finfo(x.dtype).eps))
+    series = with_parity(coefficients, math.pi * jnp.where(near, x, 0))
+    sin, cos = half_turns(x)
+    inverse = (1 / math.pi) / jnp.where(near, 1, x)
+    value = sin * inverse
+    for n in range(1, order + 1):
+        value = ((sin, cos, -sin, -cos)[n % 4] - n * value) * inverse
+    return math.pi**order * jnp.where(near, series, value)
+
+
+@cache
+def _erfinv_polynomial(order: int) -> Polynomial:
+    """P such that the derivative is `P(y) * slope ** order`, as slope' = 2 y slope ** 2."""
+    if order == 1:
+        return Polynomial([1])
+    last = _erfinv_polynomial(order - 1)
+    return last.deriv() + Polynomial([0, 2 * (order - 1)]) * last
+
+
+def erfinv_derivative(x: Array, order: int) -> Array:
+    y = lax.erf_inv(x)
+    slope = math.sqrt(math.pi) / 2 * jnp.exp(y * y)
+    return times_power(with_parity(list(_erfinv_polynomial(order).coef), y), slope, order)
+
+
+def _positive_polygamma(x: Array, order: int) -> Array:
+    """`order!` times the sum of `(x + k) ** -(order + 1)`: some terms, then Euler-Maclaurin."""
+    terms, corrections = (10, 8) if x.dtype == jnp.float64 else (4, 4)
+    size, w = float(math.factorial(order)), 1 / (x + terms)
+    coefficients = [
+        b * math.factorial(2 * k + order - 1) / math.factorial(2 * k)
+        for k, b in enumerate(_BERNOULLI[:corrections], 1)
+    ]
+    value = times_power(size / order + w * (size / 2 + w * horner(coefficients, w * w)), w, order)
+    for k in reversed(range(terms)):
+        value = value + size * (1 / (x + k)) ** (order + 1)
+    return value
+
+
+def digamma_derivative(x: Array, order: int) -> Array:
+    """Below 0, `digamma(x) = digamma(1 - x) - pi * cot(pi * x)`."""
+    left = x < 0
+    positive = _positive_polygamma(jnp.where(left, 1 - x, x), order)
+    sin, cos = half_turns(x)
+    poles = math.pi ** (order + 1) * with_parity(tan_polynomial(order), cos / sin)
+    sign = 1 if order % 2 else -1
+    return jnp.where(left, sign * poles - positive, sign * positive)
+
+
+def lgamma_derivative(x: Array, order: int) -> Array:
+    return digamma_derivative(x, order - 1) if order > 1 else digamma(x)
+
+
+def _log_ndtr_by_slope(x: Array, order: int) -> Array:
+    """The slope r = pdf / cdf obeys `r' = -r (x + r)`, which gives each order from those below."""
+    tail = normal_tail(x)
+    density = jnp.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+    r = [density / jnp.where(x > 0, 1 - tail, tail)]
+    for n in range(order - 1):
+        gap = [x + r[0], *(1 + d for d in r[1:2]), *r[2:]]
+        r.append(-sum(float(math.comb(n, k)) * r[k] * gap[n - k] for k in range(n + 1)))
+    return r[-1]
+
+
+def _log_ndtr_by_moments(t: Array, order: int, depth: int) -> Array:
+    """At x = -t, `log_ndtr + x * x / 2` generates the cumulants of `exp(-t u - u * u / 2)`, u > 0.
+
+    The k-th moment is `k! a[k] / (t ** k a[0])`, with `a[k - 1] = a[k] + (k + 1) a[k + 1] / t ** 2`.
+    Run downward, that adds only positive terms and forgets the error in its start.
+    """
+    inverse = 1 / t
+    w = inverse * inverse
+    a: list[Any] = [0.5 + jnp.sqrt(0.25 + (depth + 1.5) * w), 1.0]
+    for k in range(depth, 0, -1):
+        a.insert(0, a[0] + (k + 1) * w * a[1])
+    norm = 1 / a[0]
+    moments = [term * norm for term in a[: order + 1]]
+    logs: list[Any] = []  # n times the n-th coefficient of the log of that series
+    for n in range(1, order + 1):
+        logs.append(n * moments[n] - sum(logs[k - 1] * moments[n - k] for k in range(1, n)))
+    cumulant = times_power(float(math.factorial(order - 1)) * logs[-1], inverse, order)
+    return cumulant + t if order == 1 else cumulant - 1 if order == 2 else cumulant
+
+
+def log_ndtr_derivative(x: Array, order: int) -> Array:
+    """`x + r` cancels to the left, and sooner at high orders. Moments converge slowly near 0."""
+    if x.dtype == jnp.float64:
+        edge, depth = (3.0, 28) if order <= 4 else (1.5, 88 + order)
+    else:
+        edge, depth = (1.5, 14) if order <= 4 else (1.5, 20 + order)
+    right = _log_ndtr_by_slope(jnp.clip(x, -edge, 40), order)
+    return jnp.where(x < -edge, _log_ndtr_by_moments(jnp.maximum(-x, edge), order, depth), right)
+
+
+sinc_grad, sinc_double_grad = elementwise_rules(sinc, sinc_derivative)
+erfinv_grad, erfinv_double_grad = elementwise_rules(erfinv, erfinv_derivative)
+lgamma_grad, lgamma_double_grad = elementwise_rules(lgamma, lgamma_derivative)
+digamma_grad, digamma_double_grad = elementwise_rules(digamma, digamma_derivative)
+log_ndtr_grad, log_ndtr_double_grad = elementwise_rules(log_ndtr, log_ndtr_derivative)
