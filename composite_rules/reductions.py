@@ -6,11 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from composite_rules._kinds import Cotangent, decomposed_rules, total
+from composite_rules._kinds import Cotangent, total
 from prim.ops import reductions
 from prim.ops._arguments import Shape, some_axes
 from prim.ops.reductions import (
     _centered,
+    _limit_norm,
     _norm_slope,
     _phased_power,
     _shares,
@@ -23,6 +24,7 @@ from prim.ops.reductions import (
     norm,
     prod,
     ratio,
+    std,
     trace,
     var,
     wide,
@@ -194,10 +196,9 @@ def var_double_grad(
     )
 
 
-std_grad, std_double_grad = decomposed_rules(reductions.std)
-
-# At most one of a set of shares that sum to 1 is above this, however they were rounded.
-_DOMINANT = 0.75
+def _dominant(shares: Array) -> Array:
+    """1 at the share, if any, of 3/4 or more. Unlike a comparison, this fuses into a sum."""
+    return jnp.floor(shares + 0.25)
 
 
 @_shares.grad
@@ -208,8 +209,8 @@ def _shares_grad(out: Array, out_grad: Array, axes: Shape) -> Array:
     """
     v = out_grad
     if not jnp.iscomplexobj(out):
-        top = out > _DOMINANT
-        v = jnp.where(top, 0, v - jnp.sum(jnp.where(top, v, 0), axes, keepdims=True))
+        top = _dominant(out)
+        v = (1 - top) * (v - _inner(top, v, axes))
     return out * (v - _inner(out, v, axes))
 
 
@@ -245,16 +246,17 @@ def _norm_slope_grad(
 ) -> tuple[Array, None]:
     """The norm's Hessian times v, whole: `length` moves with x, so it gets nothing of its own.
 
-    A norm is linear along x, so v may lose any multiple of x. The one that clears a dominant entry
-    avoids that entry's `1 - |x / length| ** p`.
+    A dominant entry's `1 - |x / length| ** p` would cancel, so it is summed from the other entries.
     """
-    unit, v = ratio(x, jnp.where(length == 0, 1, length)), out_grad
-    if not jnp.iscomplexobj(x):
-        top = out * unit > _DOMINANT
-        along = jnp.sum(jnp.where(top, v / jnp.where(top, unit, 1), 0), axes, keepdims=True)
-        v = jnp.where(top, 0, v - unit * along)
+    unit, v = out if p == 2 else ratio(x, jnp.where(length == 0, 1, length)), out_grad
     bent = v.conj() if p == 2 else _phased_power_grad(unit, v, p - 1, -1)
-    return (bent - (p - 1) * out * _inner(out, v, axes).real) / length, None
+    radial = _inner(out, v, axes).real
+    if not jnp.iscomplexobj(x):
+        top = _dominant(out * unit)
+        others = (1 - top) * out
+        bent = bent * jnp.where(top == 1, _inner(others, unit, axes), 1)
+        radial = jnp.where(top == 1, _inner(others, v, axes), radial)
+    return (bent - (p - 1) * out * radial) / length, None
 
 
 def _slope(x: Array, out: Array, p: float, axes: Shape, keepdim: bool) -> Array:
@@ -264,8 +266,11 @@ def _slope(x: Array, out: Array, p: float, axes: Shape, keepdim: bool) -> Array:
         if p == 1:
             return sign
         size = jnp.abs(x)
-        chosen, ties = _ties(size, (jnp.max if p > 0 else jnp.min)(size, axes), axes, False)
-        return sign * (chosen / _kept(ties, axes, False))
+        extreme = _limit_norm(size, p, axes)
+        chosen, ties = _ties(size, extreme, axes, True)
+        if p > 0:  # as in jax.numpy, a zero vector also ties with the 0 that the search starts at
+            ties = jnp.where(extreme == 0, 2 * ties, ties)
+        return sign * (chosen / ties).astype(x.dtype)
     if out.dtype != x.real.dtype:  # a rounded norm has too few digits, and may have overflowed
         out = norm(x, p, axes, keepdim)
     return _norm_slope(x, _kept(out, axes, keepdim), p, axes)
@@ -294,7 +299,45 @@ def norm_double_grad(
     else:
         length = out if out.dtype == x.real.dtype else norm(x, p, axes, keepdim)
         x_grad = g * _norm_slope_grad(x, _kept(length, axes, keepdim), slope, v, p, axes)[0]
-    return x_grad, None, _inner(slope, v, axes, keepdim)
+    return x_grad, None, _inner(slope, v, axes).reshape(out.shape)
+
+
+def _deviations(
+    x: Array, out: Array, axes: Shape, unbiased: bool, keepdim: bool
+) -> tuple[Any, ...]:
+    """std is a scaled norm of the deviations. These are they, the norm, its slope and the scale."""
+    if out.dtype != wide(x).real.dtype:
+        out = std(wide(x), axes, unbiased, keepdim)
+    deviations, root = _centered(wide(x), axes), jnp.sqrt(freedom(wide(x), axes, unbiased))
+    length = _kept(out, axes, keepdim) * root
+    return deviations, length, _norm_slope(deviations, length, 2.0, axes), 1 / root
+
+
+@std.grad
+def std_grad(
+    x: Array, out: Array, out_grad: Array, axis: Any, unbiased: bool, keepdim: bool
+) -> Array:
+    axes = _axes(axis, x.shape)
+    _, _, slope, scale = _deviations(x, out, axes, unbiased, keepdim)
+    return _kept(out_grad * scale, axes, keepdim) * slope
+
+
+@std.double_grad
+def std_double_grad(
+    x: Array,
+    out: Array,
+    out_grad: Array,
+    grad_x_grad: Array,
+    axis: Any,
+    unbiased: bool,
+    keepdim: bool,
+) -> tuple[Array, None, Array]:
+    axes = _axes(axis, x.shape)
+    deviations, length, slope, scale = _deviations(x, out, axes, unbiased, keepdim)
+    v = _centered(wide(grad_x_grad), axes)
+    bent, _ = _norm_slope_grad(deviations, length, slope, v, 2.0, axes)
+    moved = scale * _inner(slope, v, axes).reshape(out.shape)
+    return _kept(out_grad * scale, axes, keepdim) * bent, None, moved
 
 
 @trace.grad

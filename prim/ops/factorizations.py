@@ -64,14 +64,14 @@ def solve(x: Array, y: Array, left: bool = True) -> Array:
     >>> print(prim.solve([[2.0, 0.0], [2.0, 4.0]], [2.0, 10.0]))
     [1. 2.]
     """
-    x, n = _square("solve", x), x.shape[-1]
+    n = _square("solve", x).shape[-1]
     vectors = y.ndim == 1 or y.shape == x.shape[:-1]
     if y.ndim == 0 or y.shape[-2 if left and not vectors else -1] != n:
         raise ValueError(
             f"solve: x has shape {x.shape} and y has shape {y.shape}. Give a y of shape "
             f"({n},), {x.shape[:-1]} or {f'(..., {n}, k)' if left else f'(..., k, {n})'}."
         )
-    dtype = jnp.result_type(x, inexact(y) if y.dtype.itemsize == 8 else y)
+    dtype = inexact(jnp.zeros((), jnp.result_type(x, y))).dtype
     x, y = wide(x.astype(dtype)), wide(y.astype(dtype))
     y = y[..., None] if vectors else y if left else y.mT
     batch = common_shape("solve", x=x[..., :1, :1], y=y[..., :1, :1])[:-2]
@@ -119,10 +119,21 @@ def slogdet(x: Array) -> tuple[Array, Array]:
     return sign.astype(x.dtype), log.astype(x.real.dtype)
 
 
+def _long_product(terms: Array) -> Array:
+    """The product over the last axis, by way of logarithms if it leaves the range on its way."""
+    sizes = jnp.abs(terms)
+    logs = jnp.log(sizes)
+    worst = jnp.sum(jnp.where(sizes == 0, 0, jnp.abs(logs)), -1, keepdims=True)
+    direct = worst < -math.log(jnp.finfo(terms.dtype).tiny)
+    phases = terms / jnp.where(direct | (sizes == 0), 1, sizes).astype(terms.dtype)
+    size = jnp.exp(jnp.sum(jnp.where(direct, 0, logs), -1))
+    return jnp.prod(phases, -1) * size.astype(terms.dtype)
+
+
 @op(wrt="x")
 def _determinant(x: Array, factors: Factors) -> Array:
     pivots, parity = _pivots(factors)
-    return jnp.where(jnp.any(pivots == 0, -1), 0, parity * jnp.prod(pivots, -1))
+    return parity * _long_product(pivots)
 
 
 def _expansion(x: Array, columns: tuple[int, ...]) -> Array:
@@ -165,6 +176,15 @@ def _adjugate_series(steps: Sequence[Array], identity: Array) -> Array:
     return series[tuple(range(len(steps)))]
 
 
+def _excess(x: Array, axis: int, order: int) -> Array:
+    """The power of 2 by which each row or column is larger than the `order + 1` smallest."""
+    sizes = jnp.max(jnp.abs(x), axis)
+    level = jnp.sort(sizes)[min(order, len(x) - 1)]
+    powers = jnp.frexp(sizes)[1] - jnp.frexp(level)[1]
+    powers = jnp.clip(jnp.where(sizes > level, powers, 0), 0, jnp.finfo(x.dtype).maxexp - 2)
+    return jnp.ldexp(jnp.ones_like(sizes), powers).astype(x.dtype)
+
+
 def _singular_cofactors(x: Array, directions: Sequence[Array]) -> Array:
     """`_cofactors` of one matrix of any rank, in the basis of its singular vectors.
 
@@ -173,6 +193,10 @@ def _singular_cofactors(x: Array, directions: Sequence[Array]) -> Array:
     results interpolated. If that next one is 0 too, so is every minor that the result is made of.
     """
     n, m, identity = len(x), len(directions) + 1, jnp.eye(len(x), dtype=x.dtype)
+    # A huge row or column would drown the other singular values in its rounding errors.
+    rows = _excess(x, 1, m)[:, None]
+    columns = _excess(x / rows, 0, m)
+    x, *directions = (a / rows / columns for a in (x, *directions))
     u, values, vh = jnp.linalg.svd(x, full_matrices=False)
     # LU's pivots give the determinants of u and vh, which have size 1.
     phase = jnp.prod(jnp.stack([_sign_and_log(q, _factorize(q))[0] for q in (u, vh)]))
@@ -192,7 +216,8 @@ def _singular_cofactors(x: Array, directions: Sequence[Array]) -> Array:
     corners = np.array(list(itertools.product((1, -1), repeat=m)), values.dtype)
     total, _ = lax.scan(add_corner, jnp.zeros_like(x), corners)
     adjugate = _product(_product(vh.conj().T, total), u.conj().T)
-    return (phase * jnp.prod(large).astype(x.dtype) * adjugate).T
+    size = _long_product(jnp.concatenate([large.astype(x.dtype), rows[:, 0], columns]))
+    return phase * size * adjugate.T / rows / columns
 
 
 def _mended(result: Array, unsafe: Array, x: Array, directions: Sequence[Array]) -> Array:

@@ -36,8 +36,7 @@ def matmul(x: Array, y: Array, transpose_x: bool = False, transpose_y: bool = Fa
             f"{y.shape} has {y.shape[inner_y]} rows. Make them equal, or transpose a factor."
         )
     if y.ndim <= 2:  # one product, with no transpose to materialise
-        dtype = jnp.result_type(x, y)
-        return lax.dot_general(x.astype(dtype), y.astype(dtype), (([inner_x], [inner_y]), ([], [])))
+        return jnp.tensordot(x, y, ([inner_x], [inner_y]))
     common_shape("matmul", x=x[..., :1, :1] if x.ndim > 1 else 0, y=y[..., :1, :1])
     return (x.mT if transpose_x and x.ndim > 1 else x) @ (y.mT if transpose_y else y)
 
@@ -103,8 +102,10 @@ def _add_product(name: str, input: Array, product: Array, beta: float, alpha: fl
         )
 
     def scaled(factor: Any, term: Array) -> Array:
-        factor = factor.item() if hasattr(factor, "item") else factor  # so it cannot widen the term
-        return term if factor == 1 else factor * term
+        """The factor is made a Python number, whole if it can be, so as not to widen the term."""
+        factor = factor.item() if hasattr(factor, "item") else factor
+        is_whole = isinstance(factor, float) and factor.is_integer() and abs(factor) < 2**31
+        return term if factor == 1 else (int(factor) if is_whole else factor) * term
 
     offset = jnp.zeros_like(input) if beta == 0 else scaled(beta, input)
     return offset + scaled(alpha, product)

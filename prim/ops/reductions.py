@@ -205,7 +205,7 @@ def var(
     return _like(x, squares / freedom(wide(x), axes, unbiased, correction), axes, keepdim)
 
 
-@op(wrt="x", attrs=("axis", "unbiased", "keepdim"), kind="composite")
+@op(wrt="x", attrs=("axis", "unbiased", "keepdim"))
 def std(x: Array, axis: Any = None, unbiased: bool = True, keepdim: bool = False) -> Array:
     """`sqrt(var(x))`, without overflow or underflow in the squares.
 
@@ -216,7 +216,7 @@ def std(x: Array, axis: Any = None, unbiased: bool = True, keepdim: bool = False
     [0. 0. 0.]
     """
     x, axes = inexact(x), some_axes("std", axis, x.ndim)
-    length = norm(_centered(wide(x), axes), 2, axes, keepdim=True)
+    length = _euclidean_norm(_centered(wide(x), axes), axes)
     return _like(x, length / jnp.sqrt(freedom(wide(x), axes, unbiased)), axes, keepdim)
 
 
@@ -277,7 +277,7 @@ def _scaled_norm(x: Array, p: float, axes: Shape) -> Array:
 
 def _limit_norm(size: Array, p: float, axes: Shape) -> Array:
     if p > 0:
-        return jnp.max(size, axes, keepdims=True, initial=0 if size.size == 0 else None)
+        return jnp.max(size, axes, keepdims=True, initial=0)
     return jnp.min(size, axes, keepdims=True, initial=jnp.inf)
 
 
