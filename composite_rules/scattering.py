@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from composite_rules._groups import product_of_others
 from composite_rules._kinds import Cotangent, through, times, total
-from composite_rules.gathering import masked_fill_double_grad, masked_fill_grad
+from composite_rules.gathering import masked_fill_double_grad, masked_fill_grad, or_zero
 from prim.core.results import broadcasts, unbroadcast
 from prim.ops import _keys
 from prim.ops._along_axis import widened
@@ -24,6 +24,7 @@ from prim.ops.scattering import (
     index_fill,
     last_along,
     one_for_each_write,
+    owners,
     put_along_axis,
     scatter,
     scatter_nd,
@@ -168,8 +169,23 @@ class _Writes:
             return entries
         return _reset_along_axis(entries, self.positions, self.axis, self.broadcast, 0)
 
-    def last(self) -> Array:
-        return last_along(self.positions, self.axis, self.shape[self.axis])
+    def assigned(self, entries: Cotangent, per_write: Cotangent) -> Array:
+        """The entries, each replaced by the last write to it."""
+        axis, size = self.axis, self.shape[self.axis]
+        base = full(self.shape, 0, self.dtype) if entries is None else entries
+        if (owner := owners(self.positions, axis, size, self.broadcast)) is not None:
+            written = through(lambda c: take_along_axis(c, owner, axis, fill_value=0), per_write)
+            return where(owner < 0, base, or_zero(written))
+        last = last_along(self.positions, axis, size)
+        return _set_along_axis(base, last, or_zero(per_write), axis, self.broadcast)
+
+    def assigned_transpose(self, entries: Array) -> tuple[Array, Array]:
+        axis, size = self.axis, self.shape[self.axis]
+        if (owner := owners(self.positions, axis, size, self.broadcast)) is not None:
+            is_last = self.read(owner) == lax.broadcasted_iota(np.int32, self.positions.shape, axis)
+            return where(owner < 0, entries, 0), where(is_last, self.read(entries), 0)
+        last = last_along(self.positions, axis, size)
+        return _set_along_axis_grad(last, entries, axis, self.broadcast)
 
     def counts(self) -> Array:
         return term_counts(self.shape, self.positions, self.axis, self.broadcast, self.include_self)
@@ -183,10 +199,8 @@ class _Writes:
 
     def products(self, values: Array) -> Array:
         """For each entry, the product of the values written to it."""
-        ones, factors = (
-            full(self.shape, 1, widened(jnp.zeros((), self.dtype)).dtype),
-            self.from_values(values),
-        )
+        factors = widened(self.from_values(values))
+        ones = full(self.shape, 1, factors.dtype)
         return put_along_axis(
             ones, self.positions, factors, self.axis, "mul", broadcast=self.broadcast, drop=True
         )
@@ -218,7 +232,7 @@ def put_along_axis_grad(
 ) -> tuple[Array, Array]:
     writes = _Writes.of(arr, indices, axis, include_self, broadcast)
     if reduce == "assign":
-        arr_grad, per_write = _set_along_axis_grad(writes.last(), out_grad, writes.axis, broadcast)
+        arr_grad, per_write = writes.assigned_transpose(out_grad)
     elif reduce in _EXTREMES:
         entry_ties, write_ties, counts = writes.ties(arr, values, out)
         share = _shared(out_grad, counts)
@@ -251,14 +265,7 @@ def put_along_axis_double_grad(
     writes = _Writes.of(arr, indices, axis, include_self, broadcast)
     per_entry, per_write = grad_arr_grad, through(writes.from_values, grad_values_grad)
     if reduce == "assign":
-        base = full(arr.shape, 0, arr.dtype) if per_entry is None else per_entry
-        written = 0 if per_write is None else per_write
-        return (
-            None,
-            None,
-            None,
-            _set_along_axis(base, writes.last(), written, writes.axis, broadcast),
-        )
+        return None, None, None, writes.assigned(per_entry, per_write)
     per_entry, per_write = through(widened, per_entry), through(widened, per_write)
     if reduce in _PRODUCTS:
         return _product_double_grad(writes, arr, values, out_grad, per_entry, per_write)

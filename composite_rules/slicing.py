@@ -17,8 +17,8 @@ from prim.ops.shape import full, reshape
 from prim.ops.slicing import (
     diag,
     diagonal,
+    diagonal_key,
     offsets,
-    on_diagonal,
     repeat_interleave,
     slice,
     slice_key,
@@ -94,7 +94,8 @@ def diag_double_grad(
 
 @diagonal.grad
 def diagonal_grad(x_shape: Shape, out_grad: Array, offset: int, axis1: int, axis2: int) -> Array:
-    matrices = on_diagonal(out_grad, offset, x_shape[axis1], x_shape[axis2])
+    shape = (*out_grad.shape[:-1], x_shape[axis1], x_shape[axis2])
+    matrices = _embed(out_grad, diagonal_key(offset, out_grad.shape[-1]), shape)
     return jnp.moveaxis(matrices, (-2, -1), (axis1, axis2))
 
 

@@ -162,6 +162,20 @@ def last_along(positions: Array, axis: int, size: int) -> Array:
     return _keys.last_writes(key, (size, *(shape[a] for a in lines))).parts[0]
 
 
+def owners(positions: Array, axis: int, size: int, broadcast: bool) -> Array | None:
+    """For each entry, which write is the last to reach it, or -1. None if the writes are few.
+
+    With this, assigning and its rules are gathers over the entries, which beat scatters of about
+    as many writes.
+    """
+    count = positions.shape[axis]
+    if not (broadcast and isinstance(size, int) and isinstance(count, int) and size <= 2 * count):
+        return None
+    nobody = jnp.full(with_size(positions.shape, axis, size), -1, np.int32)
+    turns = lax.broadcasted_iota(np.int32, positions.shape, axis)
+    return _along_axis.put(lax.scatter_max, nobody, positions, turns, axis, True)
+
+
 @op(wrt=("arr", "values"), attrs=("axis", "broadcast"), kind="linear")
 def _set_along_axis(
     arr: Array, positions: Array, values: Array, axis: int, broadcast: bool
@@ -231,6 +245,8 @@ def put_along_axis(
     values = one_for_each_write(stored_as("put_along_axis", "values", values, arr), target)
     positions = position("put_along_axis", "indices", indices, arr.shape[axis], drop, WRITE)
     if reduce == "assign":
+        if (owner := owners(positions, axis, arr.shape[axis], broadcast)) is not None:
+            return jnp.where(owner < 0, arr, _along_axis.take(values, owner, axis, True, 0))
         last = last_along(positions, axis, arr.shape[axis])
         return _along_axis.put(lax.scatter, arr, last, values, axis, broadcast, distinct=True)
     if not include_self:

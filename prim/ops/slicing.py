@@ -93,7 +93,8 @@ def repeat_interleave(
         return copies.reshape(with_size(x.shape, axis, size * int(repeats)))
     assert output_size is not None
     index = sources(repeats, size, output_size)
-    index = position("repeat_interleave", "output_size", index, size, fill_value is not None, READ)
+    name = "the index made from repeats and output_size"
+    index = position("repeat_interleave", name, index, size, fill_value is not None, READ)
     return _read(x, (*[builtins.slice(None)] * axis, index), fill_value)
 
 
@@ -137,24 +138,20 @@ def offsets(rows: int, columns: int) -> Array:
     return along(1) - along(0)
 
 
+def diagonal_key(offset: int, count: int) -> tuple[Any, ...]:
+    """The key of a diagonal of the last two axes."""
+    steps = jnp.arange(count, dtype=np.int32)
+    return ..., steps + max(-offset, 0), steps + max(offset, 0)
+
+
 def _diagonal_of(x: Array, offset: int) -> Array:
-    """A diagonal of the last two axes."""
-    row, column = max(-offset, 0), max(offset, 0)
-    count = jax.core.max_dim(jax.core.min_dim(x.shape[-2] - row, x.shape[-1] - column), 0)
+    rows, columns = x.shape[-2] - max(-offset, 0), x.shape[-1] - max(offset, 0)
+    count = jax.core.max_dim(jax.core.min_dim(rows, columns), 0)
     if count == 0 or x.size == 0:
         return jnp.zeros_like(x, shape=(*x.shape[:-2], count))
-    steps = jnp.arange(count, dtype=np.int32)
-    return x.at[..., steps + row, steps + column].get(
+    return x.at[diagonal_key(offset, count)].get(
         mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False
     )
-
-
-def on_diagonal(entries: Array, offset: int, rows: int, columns: int, elsewhere: Any = 0) -> Array:
-    """Matrices that hold the last axis of `entries` on one diagonal."""
-    first = max(offset, 0) if entries.shape[-1] != 0 else 0
-    widths = [(0, 0, 0)] * (entries.ndim - 1) + [(first, columns - first - entries.shape[-1], 0)]
-    by_column = lax.pad(entries, jnp.zeros_like(entries, shape=()), widths)
-    return jnp.where(offsets(rows, columns) == offset, by_column[..., None, :], elsewhere)
 
 
 @op(wrt=("x", "padding_value"), attrs="offset", kind="linear")
@@ -181,7 +178,8 @@ def diag(x: Array, offset: int = 0, padding_value: Array | float = 0) -> Array:
         )
     size = x.size + abs(offset)
     padding = stored_as("diag", "padding_value", jnp.asarray(padding_value), x)
-    return on_diagonal(x, offset, size, size, padding)
+    by_column = jnp.pad(x, (max(offset, 0), max(-offset, 0)))
+    return jnp.where(offsets(size, size) == offset, by_column, padding)
 
 
 @op(wrt="x", attrs=("offset", "axis1", "axis2"), kind="linear")

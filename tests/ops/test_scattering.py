@@ -101,6 +101,16 @@ def test_linear_reductions_match_a_loop(reduce, include_self, broadcast, data):
     assert_affine(ours, reference, numbers(3, 3), numbers(*value_shape, seed=1))
 
 
+@pytest.mark.parametrize(("size", "count"), [(2, 3), (9, 3), (150, 70)])
+@pytest.mark.parametrize("lines", [1, 2])
+def test_the_last_write_wins_whether_writes_are_many_or_few(size, count, lines):
+    indices = numbers(lines, count).astype(int) % 2 - 1
+    spread = np.broadcast_to(indices, (2, count))
+    ours = lambda x, v: prim.put_along_axis(x, indices, v, 1)
+    reference = lambda x, v: put_in_a_loop(x, spread, v, 1, "assign")
+    assert_affine(ours, reference, numbers(2, size), numbers(2, count, seed=1))
+
+
 @pytest.mark.parametrize("transform", [jax.grad, forward])
 def test_a_product_over_duplicates(transform):
     f = lambda t: prim.put_along_axis([5.0], [0, 0], [2 + t, 3 + t], 0, "mul")[0]
