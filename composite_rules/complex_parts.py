@@ -20,7 +20,7 @@ def complex_grad(out_grad: Array) -> tuple[Array, Array]:
 def complex_double_grad(grad_real_grad: Cotangent, grad_imag_grad: Cotangent) -> Array:
     return complex_parts.complex(
         0.0 if grad_real_grad is None else grad_real_grad,
-        0.0 if grad_imag_grad is None else -grad_imag_grad,
+        0.0 if grad_imag_grad is None else grad_imag_grad,
     )
 
 
@@ -41,7 +41,7 @@ def imag_grad(out_grad: Array) -> Array:
 
 @imag.double_grad
 def imag_double_grad(grad_x_grad: Array) -> Array:
-    return -imag(grad_x_grad)
+    return imag(grad_x_grad)
 
 
 @conj.grad
