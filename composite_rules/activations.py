@@ -55,6 +55,7 @@ from prim.ops.activations import (
 
 def _horner(coefficients: Iterable[Any], x: Array) -> Any:
     """A polynomial whose coefficients start from the constant."""
+    value: Any
     *lower, value = map(float, coefficients)
     for coefficient in reversed(lower):
         value = value * x + coefficient if coefficient else value * x

@@ -4,9 +4,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from composite_rules._kinds import decomposed_rules, elementwise_rules
+from composite_rules.activations import _centered, _dominant
+from prim.ops.activations import softmax
 from prim.ops.losses import (
+    _binary_loss,
     _expected,
     _huber,
+    _padded,
+    _picked,
+    _surprisal,
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -20,6 +26,32 @@ from prim.ops.losses import (
 @_expected.grad
 def _expected_grad(x: Array, y: Array, out_grad: Array) -> tuple[Array, Array]:
     return out_grad * y, out_grad * x
+
+
+@_binary_loss.grad
+def _binary_loss_grad(p: Array, y: Array, out_grad: Array, order: int) -> tuple[Array, Array]:
+    hit, miss = (_binary_loss(p, jnp.full((), end, p.dtype), order) for end in (1, 0))
+    return out_grad * _binary_loss(p, y, order + 1), out_grad * (hit - miss)
+
+
+@_surprisal.grad
+def _surprisal_grad(x: Array, index: Array, counted: Array, out_grad: Array, axis: int) -> Array:
+    """The probabilities, less 1 at the label. A dominant one's deficit is the sum of the others."""
+    p = softmax(_padded(x, counted), axis)
+    own, others = _picked(p, index, axis), jnp.sum(p - p * _dominant(p), axis, keepdims=True)
+    at_label = out_grad * jnp.where(_dominant(own) > 0, -others, own - 1)
+    return jnp.put_along_axis(
+        out_grad * p, index, at_label, axis, inplace=False, mode="promise_in_bounds"
+    )
+
+
+@_surprisal.double_grad
+def _surprisal_double_grad(
+    x: Array, index: Array, counted: Array, out_grad: Array, grad_x_grad: Array, axis: int
+) -> tuple[Array, Array]:
+    p = softmax(_padded(x, counted), axis)
+    moved = _centered(p, grad_x_grad, (axis,))
+    return out_grad * p * moved, -_picked(moved, index, axis)
 
 
 def _huber_derivative(x: Array, order: int, delta: float) -> Array:

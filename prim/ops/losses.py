@@ -14,7 +14,7 @@ from prim.ops._bounds import position
 from prim.ops._precision import require_real, rounded, widened
 from prim.ops.activations import log_sigmoid, log_softmax, softplus
 from prim.ops.arithmetic import divide, multiply, square
-from prim.ops.elementary import exp, log, log1p, xlogy
+from prim.ops.elementary import exp, log, xlogy
 
 __all__ = [
     "binary_cross_entropy",
@@ -52,11 +52,6 @@ def _operands(op: str, **arrays: Array | None) -> list[Any]:
 
 def _weighted(loss: Array, weight: Array | None) -> Array:
     return loss if weight is None else multiply(loss, weight)
-
-
-def _poisoned(loss: Array, invalid: Array) -> Array:
-    """NaN where invalid. A NaN constant would trip `jax_debug_nans` on valid input too."""
-    return loss + jnp.sqrt(-invalid.astype(loss.dtype))
 
 
 @op(kind="elementwise")
@@ -112,11 +107,21 @@ def log_loss(input: Array, label: Array, epsilon: float = 1e-4) -> Array:
     0.6929
     """
     p, y = _operands("log_loss", input=input, label=label)
-    # The sum that rounds less: 1 - p is exact near 1, and log1p keeps the digits of a small p.
-    small, epsilon = p < 0.5, float(epsilon)
-    near_0 = log1p(jnp.where(small, epsilon - p, 0))
-    log_rest = near_0 + log(jnp.where(small, 1, 1 - p + epsilon))
-    return rounded(-_expected(y, log(p + epsilon)) - _expected(1 - y, log_rest), input, label)
+    hit, miss = log(p + float(epsilon)), log(1 - p + float(epsilon))
+    return rounded(multiply(y - 1, miss) - multiply(y, hit), input, label)
+
+
+@op(attrs="order", kind="elementwise")
+def _binary_loss(p: Array, y: Array, order: int = 0) -> Array:
+    """`-y * log(p) - (1 - y) * log(1 - p)` with floored logarithms, or a derivative of it in p."""
+    if order == 0:
+        log_p, log_rest = (jnp.maximum(a, _LEAST_LOG) for a in (jnp.log(p), jnp.log1p(-p)))
+        return 0.0 - y * log_p - (1 - y) * log_rest
+    hit, miss = y, 1 - y
+    for _ in range(order):  # factor by factor, so that a label of 0 meets no overflowed power
+        hit = hit * (-1 / jnp.where(p <= math.exp(_LEAST_LOG), jnp.inf, p))
+        miss = miss * (1 / jnp.where(p == 1, jnp.inf, 1 - p))
+    return float(math.factorial(order - 1)) * (hit + miss)
 
 
 @op(attrs="reduction", kind="composite")
@@ -132,11 +137,7 @@ def binary_cross_entropy(
     [  0. 100.]
     """
     p, y, w = _operands("binary_cross_entropy", input=input, label=label, weight=weight)
-    low, high = (p >= 0) & (p <= math.exp(_LEAST_LOG)), p == 1
-    floors = jnp.where(low, y, 0) + jnp.where(high, 1 - y, 0)
-    logs = xlogy(y, jnp.where(low, 1, p)) + multiply(1 - y, log1p(jnp.where(high, 0, -p)))
-    loss = _poisoned(0.0 - logs - _LEAST_LOG * floors, p < 0)
-    loss = _reduced("binary_cross_entropy", _weighted(loss, w), reduction)
+    loss = _reduced("binary_cross_entropy", _weighted(_binary_loss(p, y), w), reduction)
     return rounded(loss, input, label, weight)
 
 
@@ -211,6 +212,21 @@ def _class_indices(label: Array, shape: tuple[int, ...], axis: int) -> Array:
     )
 
 
+def _picked(a: Array, index: Array, axis: int) -> Array:
+    return jnp.take_along_axis(a, index, axis, mode="promise_in_bounds")
+
+
+def _padded(x: Array, counted: Array) -> Array:
+    """Logits with no -inf in the samples that are not counted. A select would not fuse on CPU."""
+    return jnp.maximum(x, jnp.where(counted, -jnp.inf, 0))
+
+
+@op(wrt="x", attrs="axis")
+def _surprisal(x: Array, index: Array, counted: Array, axis: int) -> Array:
+    """`-log_softmax(x)` at the index. It means nothing for samples that are not counted."""
+    return 0.0 - _picked(log_softmax(_padded(x, counted), axis), index, axis)
+
+
 def _hard_terms(
     x: Array,
     index: Array,
@@ -220,18 +236,18 @@ def _hard_terms(
     use_softmax: bool,
     smoothing: float,
 ) -> tuple[Array, Array | None]:
-    """Each sample's loss and weight. Both are 0 where it is not counted, whatever x holds there."""
-    x = jnp.where(counted, x, 1)
+    """Each sample's loss and weight. Both are 0 where it is not counted, even if x is -inf there."""
     index = jnp.where(counted, index, 0)
-    pick = lambda a: jnp.take_along_axis(a, index, axis, mode="promise_in_bounds")
-    if use_softmax or smoothing:
-        log_p = log_softmax(x, axis) if use_softmax else log(x)
-        picked = pick(log_p)
-    else:
-        picked = log(pick(x))
     if smoothing:
-        picked = (1 - smoothing) * picked + smoothing * jnp.mean(log_p, axis, keepdims=True)
-    loss = jnp.where(counted, 0.0 - picked, 0)
+        x = jnp.where(counted, x, 1)
+        log_p = log_softmax(x, axis) if use_softmax else log(x)
+        spread = smoothing * jnp.mean(log_p, axis, keepdims=True)
+        loss = (smoothing - 1) * _picked(log_p, index, axis) - spread
+    elif use_softmax:
+        loss = _surprisal(x, index, counted, axis)
+    else:
+        loss = 0.0 - log(jnp.where(counted, _picked(x, index, axis), 1))
+    loss = jnp.where(counted, loss, 0)
     if weight is None:
         return loss, None
     own = weight.at[index].get(mode="promise_in_bounds")
@@ -327,8 +343,11 @@ def cross_entropy(
         loss = divide(jnp.sum(loss), jnp.where(count == 0, 1, count))
     else:
         loss = _reduced("cross_entropy", loss, reduction)
-    if outside is not None:  # added last, so that no derivative is multiplied by it
-        loss = _poisoned(loss, outside if reduction == "none" else jnp.any(outside))
+    if outside is not None:
+        # The NaN is added last, so that no derivative is multiplied by it. It is computed, since a
+        # constant one would trip jax_debug_nans on valid labels too.
+        invalid = outside if reduction == "none" else jnp.any(outside)
+        loss += jnp.sqrt(-invalid.astype(loss.dtype))
     if reduction == "none" and label.ndim < input.ndim and not smoothing:
         loss = jnp.squeeze(loss, axis)
     return rounded(loss, *floats)

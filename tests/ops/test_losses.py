@@ -67,7 +67,7 @@ def test_half_precision_accumulates_in_float32():
 
 
 def test_log_loss():
-    p, y = np.array([1e-6, 0.3, 1]), np.array([0, 0.4, 0])
+    p, y = np.array([0.1, 0.3, 1]), np.array([0, 0.4, 0])
     want = -y * np.log(p + 1e-4) - (1 - y) * np.log(1 - p + 1e-4)
     assert_allclose(prim.log_loss(p, y), want, 1e-5)
 

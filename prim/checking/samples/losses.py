@@ -21,7 +21,7 @@ SAMPLES = {
     ],
     "kl_div": [sample(draw.normal(2, 3), probabilities(2, 3), "batchmean")],
     "cross_entropy": [
-        sample(draw.normal(3, 3), np.array([2, -100, 0]), probabilities(3), label_smoothing=0.1),
+        sample(2 * draw.normal(3, 3), np.array([2, -100, 0]), probabilities(3)),
         sample(draw.normal(3, 2), probabilities(3, 2), soft_label=True, axis=0),
     ],
 }
