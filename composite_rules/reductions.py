@@ -11,6 +11,7 @@ from prim.ops import reductions
 from prim.ops._arguments import Shape, some_axes
 from prim.ops.reductions import (
     _centered,
+    _direction,
     _limit_norm,
     _norm_slope,
     _phased_power,
@@ -196,6 +197,53 @@ def var_double_grad(
     )
 
 
+@_direction.grad
+def _direction_grad(length: Array, out: Array, out_grad: Array, axes: Shape) -> tuple[Array, None]:
+    """v, less its parts along the constants and along the direction, over the length.
+
+    With an outlier in x little may be left but rounding errors, which a second pass removes. This
+    is the whole derivative: `length` moves with x, so it gets nothing of its own.
+    """
+    v = _centered(out_grad, axes)
+    v = v - out.conj() * _inner(out, v, axes).real
+    v = v - jnp.mean(v, axes, keepdims=True) - out.conj() * _inner(out, v, axes).real
+    return v.conj() / length, None
+
+
+def _spread(x: Array, out: Array, axes: Shape, unbiased: bool, keepdim: bool) -> tuple[Any, ...]:
+    """The norm of x's deviations, and the number that divides it to give std."""
+    if out.dtype != wide(x).real.dtype:  # in half precision, out has too few digits
+        out = std(wide(x), axes, unbiased, keepdim)
+    root = jnp.sqrt(freedom(wide(x), axes, unbiased))
+    return _kept(out, axes, keepdim) * root, root
+
+
+@std.grad
+def std_grad(
+    x: Array, out: Array, out_grad: Array, axis: Any, unbiased: bool, keepdim: bool
+) -> Array:
+    axes = _axes(axis, x.shape)
+    length, root = _spread(x, out, axes, unbiased, keepdim)
+    return _kept(out_grad / root, axes, keepdim) * _direction(wide(x), length, axes)
+
+
+@std.double_grad
+def std_double_grad(
+    x: Array,
+    out: Array,
+    out_grad: Array,
+    grad_x_grad: Array,
+    axis: Any,
+    unbiased: bool,
+    keepdim: bool,
+) -> tuple[Array, None, Array]:
+    v, axes = wide(grad_x_grad), _axes(axis, x.shape)
+    length, root = _spread(x, out, axes, unbiased, keepdim)
+    direction = _direction(wide(x), length, axes)
+    x_grad = _kept(out_grad / root, axes, keepdim) * _direction_grad(length, direction, v, axes)[0]
+    return x_grad, None, _inner(direction, _centered(v, axes), axes).reshape(out.shape) / root
+
+
 def _dominant(shares: Array) -> Array:
     """1 at the share, if any, of 3/4 or more. Unlike a comparison, this fuses into a sum."""
     return jnp.floor(shares + 0.25)
@@ -300,44 +348,6 @@ def norm_double_grad(
         length = out if out.dtype == x.real.dtype else norm(x, p, axes, keepdim)
         x_grad = g * _norm_slope_grad(x, _kept(length, axes, keepdim), slope, v, p, axes)[0]
     return x_grad, None, _inner(slope, v, axes).reshape(out.shape)
-
-
-def _deviations(
-    x: Array, out: Array, axes: Shape, unbiased: bool, keepdim: bool
-) -> tuple[Any, ...]:
-    """std is a scaled norm of the deviations. These are they, the norm, its slope and the scale."""
-    if out.dtype != wide(x).real.dtype:
-        out = std(wide(x), axes, unbiased, keepdim)
-    deviations, root = _centered(wide(x), axes), jnp.sqrt(freedom(wide(x), axes, unbiased))
-    length = _kept(out, axes, keepdim) * root
-    return deviations, length, _norm_slope(deviations, length, 2.0, axes), 1 / root
-
-
-@std.grad
-def std_grad(
-    x: Array, out: Array, out_grad: Array, axis: Any, unbiased: bool, keepdim: bool
-) -> Array:
-    axes = _axes(axis, x.shape)
-    _, _, slope, scale = _deviations(x, out, axes, unbiased, keepdim)
-    return _kept(out_grad * scale, axes, keepdim) * slope
-
-
-@std.double_grad
-def std_double_grad(
-    x: Array,
-    out: Array,
-    out_grad: Array,
-    grad_x_grad: Array,
-    axis: Any,
-    unbiased: bool,
-    keepdim: bool,
-) -> tuple[Array, None, Array]:
-    axes = _axes(axis, x.shape)
-    deviations, length, slope, scale = _deviations(x, out, axes, unbiased, keepdim)
-    v = _centered(wide(grad_x_grad), axes)
-    bent, _ = _norm_slope_grad(deviations, length, slope, v, 2.0, axes)
-    moved = scale * _inner(slope, v, axes).reshape(out.shape)
-    return _kept(out_grad * scale, axes, keepdim) * bent, None, moved
 
 
 @trace.grad

@@ -7,7 +7,6 @@ from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from prim.core.op import op
@@ -166,7 +165,7 @@ def _adjugate_series(steps: Sequence[Array], identity: Array) -> Array:
 
     `(I + M) @ adjugate == det * I` gives it from those for fewer steps (Faddeev and LeVerrier).
     """
-    series = {(): identity}
+    series: dict[tuple[int, ...], Array] = {(): identity}
     for size in range(1, len(steps) + 1):
         for chosen in itertools.combinations(range(len(steps)), size):
             without = lambda i, chosen=chosen: series[tuple(j for j in chosen if j != i)]
@@ -213,7 +212,7 @@ def _singular_cofactors(x: Array, directions: Sequence[Array]) -> Array:
         series = _adjugate_series([inverse[:, None] * v for v in turned], identity)
         return total + weight * series * inverse, None
 
-    corners = np.array(list(itertools.product((1, -1), repeat=m)), values.dtype)
+    corners = jnp.array(list(itertools.product((1, -1), repeat=m)), values.dtype)
     total, _ = lax.scan(add_corner, jnp.zeros_like(x), corners)
     adjugate = _product(_product(vh.conj().T, total), u.conj().T)
     size = _long_product(jnp.concatenate([large.astype(x.dtype), rows[:, 0], columns]))

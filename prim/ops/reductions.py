@@ -220,6 +220,12 @@ def std(x: Array, axis: Any = None, unbiased: bool = True, keepdim: bool = False
     return _like(x, length / jnp.sqrt(freedom(wide(x), axes, unbiased)), axes, keepdim)
 
 
+@op(wrt=("x", "length"), attrs="axes")
+def _direction(x: Array, length: Array, axes: Shape) -> Array:
+    """The gradient of `length`, which is the norm of x's deviations from their mean."""
+    return ratio(_centered(x, axes), jnp.where(length == 0, 1, length)).conj()
+
+
 def _exponentials(x: Array, axes: Shape) -> tuple[Array, Array]:
     """`exp(x - shift)` and the shift, which is the largest entry if that is finite."""
     top = lax.stop_gradient(jnp.max(x.real, axes, keepdims=True, initial=-jnp.inf))

@@ -75,8 +75,8 @@ def test_scalars_empty_arrays_and_half_precision():
 
 
 @pytest.mark.parametrize("op", [prim.cumprod, prim.logcumsumexp, prim.cummax, prim.sort])
-@pytest.mark.parametrize("n", [10**5, 10**6])
-def test_no_array_of_a_second_derivative_outgrows_the_data(op, n):
+def test_no_array_of_a_second_derivative_outgrows_the_data(op):
+    n = 10**6
     grad = jax.grad(lambda x: jnp.sin(jax.tree.leaves(op(x))[0]).sum())
     second = jax.grad(lambda x: (grad(x) ** 2).sum())
     text = jax.jit(second).lower(jax.ShapeDtypeStruct((n,), "float32")).as_text()

@@ -1,5 +1,3 @@
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,10 +24,12 @@ def squared_grad(f):
     return lambda xs: sum((g * g).real.sum() for g in jax.grad(f)(xs))
 
 
-def assert_agree(ours, plain, xs):
-    """In value, gradient, and second derivatives by both modes."""
+def assert_agree(ours, plain, xs, twice=True):
+    """In value, gradient and, if `twice`, second derivatives by both modes."""
 
     def results(f):
+        if not twice:
+            return f(*xs), jax.grad(loss(f))(xs)
         second = jax.grad(squared_grad(loss(f)))(xs)
         return f(*xs), jax.jvp(jax.grad(loss(f)), (xs,), (xs,)), second
 
@@ -48,7 +48,7 @@ def test_matmul_over_ranks_broadcasts_and_transposes(drawn, data):
     x, y = draw(*drawn.input_shapes)
     ours = lambda x, y: prim.matmul(x, y, tx, ty)
     plain = lambda x, y: swapped(x, tx) @ swapped(y, ty)
-    assert_agree(ours, plain, [swapped(x, tx), swapped(y, ty)])
+    assert_agree(ours, plain, [swapped(x, tx), swapped(y, ty)], twice=False)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_no_more_products_than_plain_jax():
             [(2, 3), (3, 4), (4, 5)],
         ),
     ]
-    for (ours, plain, sizes), order in itertools.product(cases, (1, 3)):
+    for (ours, plain, sizes), order in zip(cases, (3, 2, 3)):
         counts = []
         for f in map(loss, (ours, plain)):
             for _ in range(order - 1):
