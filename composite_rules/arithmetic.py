@@ -27,7 +27,7 @@ from composite_rules._kinds import (
     times,
     total,
 )
-from composite_rules.elementary import decay, tanh_derivative
+from composite_rules.elementary import tanh_derivative
 from prim.ops import arithmetic
 from prim.ops.arithmetic import (
     Whole,
@@ -131,7 +131,9 @@ def _divide_partial(x: Array, y: Array, i: int, j: int) -> Array:
 
 @divide.grad
 def divide_grad(x: Array, y: Array, out_grad: Array, rounding_mode: str | None = None) -> Any:
-    return None if rounding_mode else first_partials(_divide_partial, x, y, out_grad, affine=True)
+    if rounding_mode:
+        return None
+    return out_grad / y, first_partials(_divide_partial, x, y, out_grad, affine=True)[1]
 
 
 @divide.double_grad
@@ -159,24 +161,23 @@ def _falling_derivatives(y: Array, count: int, order: int) -> list[Any]:
 
 
 def _pow_partial(x: Array, y: Array, i: int, j: int) -> Array:
-    """Leibniz's rule in y, on `falling(y, i) * x ** (y - i)`."""
-    exponent, (factor, *derivatives) = y - i, _falling_derivatives(y, i, j)
-    if j:
-        # At x = 0 a power outweighs any log, so a finite log gives the right limit.
-        log = jnp.log(jnp.where(x == 0, jnp.finfo(x.dtype).tiny if i else 1, x))
-        for k in range(1, j + 1):
-            factor = factor * log
-            factor = factor + math.comb(j, k) * derivatives[k - 1] if k <= i else factor
-        if i:  # with no power left, the log's own infinity shows
-            exponent = jnp.where((x == 0) & (exponent == 0), -1, exponent)
-    else:  # a whole power's derivatives end in zeros, also where x ** (y - i) is infinite
-        exponent = jnp.where(factor == 0, 0, exponent)
-    if (i, j) == (0, 1) or jnp.iscomplexobj(x):
-        return factor * x**exponent
-    # Beside an extreme factor the power may leave the float range, so it comes in two halves.
-    split = (x > 0) & ((jnp.abs(factor) < 2.0**-8) | (jnp.abs(factor) > 2.0**16))
-    power = x ** jnp.where(split, exponent / 2, exponent)
-    return factor * power * jnp.where(split, power, 1)
+    """Leibniz's rule in y, on `falling(y, i) * x ** (y - i)`. The power depends on i alone."""
+    factor, *derivatives = _falling_derivatives(y, i, j)
+    if i == 0 or jnp.iscomplexobj(x):
+        power, rest = x ** (y - i), jnp.ones((), x.dtype)
+    else:  # beside an extreme factor the power may leave the float range, so it comes in halves
+        split = (x > 0) & ((jnp.abs(factor) < 2.0**-8) | (jnp.abs(factor) > 2.0**16))
+        power = x ** jnp.where(split, (y - i) / 2, y - i)
+        rest = jnp.where(split, power, 1)
+    if j == 0:  # a whole power's derivatives end in zeros, also where x ** (y - i) is infinite
+        return factor * jnp.where(factor == 0, 0, power) * jnp.where(factor == 0, 1, rest)
+    log = jnp.log(jnp.where(x == 0, 1, x))
+    if i:  # at x = 0 any power outweighs the log, whose own infinity shows only at y = i
+        log = jnp.where(x == 0, math.log(jnp.finfo(x.dtype).tiny), log)
+        power = jnp.where((x == 0) & (y == i), jnp.inf, power)
+    for k in range(1, j + 1):
+        factor = factor * log + math.comb(j, k) * derivatives[k - 1] if k <= i else factor * log
+    return factor * power * rest
 
 
 def _negative_power_derivative(x: Array, order: int, n: int) -> Array:
@@ -341,7 +342,7 @@ def clip_double_grad(
 
 @cache
 def _hypot_numerator(i: int, j: int) -> dict[int, int]:
-    """The partial of order n is the sum of `c[k] * x ** k * y ** (n - k)`, over `r ** (2 n - 1)`."""
+    """A partial of order n is the sum of `c[k] * x ** k * y ** (n - k)`, over `r ** (2 n - 1)`."""
     n = i + j
     if n == 1:
         return {i: 1}
@@ -367,16 +368,16 @@ def _hypot_partial(x: Array, y: Array, i: int, j: int) -> Array:
         value = value * c if turn < of_c else value
         value = value * s if turn < of_s else value
         value = value * inverse if turn < n - 1 else value
-    return jnp.where(origin, 0.5 if n == 1 else 0, value)  # the kink as jax.numpy has it
+    # At the origin, 0 is the subgradient of least norm, and higher derivatives do not exist.
+    return jnp.where(origin, 0 if n == 1 else jnp.inf, value)
 
 
 def _logaddexp_partial(x: Array, y: Array, i: int, j: int) -> Array:
     """The first partials are `sigmoid(x - y)` and `sigmoid(y - x)`."""
-    half = (jnp.where(x == y, 0, x) - jnp.where(x == y, 0, y)) / 2  # infinities may be equal
+    gap = jnp.where(x == y, 0, x) - jnp.where(x == y, 0, y)  # infinities may be equal
     if i + j > 1:
-        return (-1) ** j / 2 ** (i + j) * tanh_derivative(half, i + j - 1)
-    e, inverse = decay(half)
-    return jnp.where(half.real < 0, e if i else 1, 1 if i else e) * inverse
+        return (-1) ** j / 2 ** (i + j) * tanh_derivative(gap / 2, i + j - 1)
+    return 1 / (1 + jnp.exp(-gap if i else gap))
 
 
 reciprocal_grad, reciprocal_double_grad = elementwise_rules(reciprocal, reciprocal_derivative)

@@ -71,16 +71,10 @@ def _tanh_polynomial(order: int) -> Polynomial:
     return chain if order % 2 == 0 else s * last + (1 - s) * chain
 
 
-def decay(x: Array) -> tuple[Array, Array]:
-    """`e = exp(-2 * abs(x))` and `1 / (1 + e)`."""
-    e = jnp.exp(-2 * jnp.where(x.real < 0, -x, x))
-    return e, 1 / (1 + e)
-
-
 def tanh_derivative(x: Array, order: int) -> Array:
     """`1 - tanh(x) ** 2` has no digits left in the tails, so sech squared comes from exp."""
-    e, inverse = decay(x)
-    s = 4 * e * inverse * inverse
+    e = jnp.exp(-2 * jnp.where(x.real < 0, -x, x))
+    s = 4 * e / (1 + e) ** 2
     value = s * horner(list(_tanh_polynomial(order).coef), s)
     return value if order % 2 else jnp.tanh(x) * value
 
@@ -219,7 +213,7 @@ def erf_derivative(x: Array, order: int) -> Array:
 def _xlogy_partial(x: Array, y: Array, i: int, j: int) -> Array:
     if i:
         return log_derivative(y, j) if j else jnp.log(y)
-    inverse = 1 / jnp.where((x == 0) & (y == 0), 1, y)
+    inverse = jnp.where((x == 0) & (y == 0), 0, 1 / y)
     return times_power(falling(-1.0, j - 1) * x, inverse, j)
 
 

@@ -99,7 +99,7 @@ def _log_ndtr_by_slope(x: Array, order: int) -> Array:
 def _log_ndtr_by_moments(t: Array, order: int, depth: int) -> Array:
     """At x = -t, `log_ndtr + x * x / 2` generates the cumulants of `exp(-t u - u * u / 2)`, u > 0.
 
-    The k-th moment is `k! a[k] / (t ** k a[0])`, with `a[k - 1] = a[k] + (k + 1) a[k + 1] / t ** 2`.
+    The k-th moment is `k! a[k] / (t ** k a[0])`, and `a[k - 1] = a[k] + (k + 1) a[k + 1] / t ** 2`.
     Run downward, that adds only positive terms and forgets the error in its start.
     """
     inverse = 1 / t

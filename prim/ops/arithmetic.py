@@ -350,6 +350,8 @@ def lerp(x: Array, y: Array, weight: Array) -> Array:
 def hypot(x: Array, y: Array) -> Array:
     """`sqrt(x ** 2 + y ** 2)`, broadcast, with no overflow on the way.
 
+    At the origin its gradient is 0 and its higher derivatives are not finite, as for a norm.
+
     >>> import prim
     >>> print(prim.hypot(3.0, 4.0))
     5.0

@@ -90,4 +90,4 @@ def heaviside(x: Array, y: Array) -> Array:
     """
     common_shape("heaviside", x=x, y=y)
     require_real("heaviside", x=x, y=y)
-    return jnp.where(x < 0, 0, jnp.where(x > 0, 1, jnp.where(x == 0, y, x)))
+    return jnp.heaviside(x, y)

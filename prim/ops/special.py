@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from prim.core.op import op
 from prim.ops._floats import bounded, rounded_once
-from prim.ops._precision import require_real
+from prim.ops._precision import as_dtype, require_real
 
 __all__ = ["digamma", "erfinv", "lgamma", "log_ndtr", "sinc"]
 
@@ -16,8 +16,8 @@ def half_turns(x: Array) -> tuple[Array, Array]:
     """`sin(pi * x)` and `cos(pi * x)`. Whole turns go before pi comes in, so zeros are exact."""
     x = bounded(x)
     whole = jnp.round(x.real)
-    rest = x - whole.astype(x.dtype)
-    sign = jnp.where(jnp.floor(whole / 2) * 2 == whole, 1, -1).astype(x.dtype)
+    rest = x - as_dtype(whole, x.dtype)
+    sign = jnp.where(jnp.floor(whole / 2) * 2 == whole, jnp.ones_like(x), -1)
     to_zero = 0.5 - jnp.where(rest.real < 0, -rest, rest)
     return sign * jnp.sin(math.pi * rest), sign * jnp.sin(math.pi * to_zero)
 
