@@ -95,15 +95,12 @@ def test_derivatives_vanish_at_infinity():
     np.testing.assert_array_equal(got, 0)
 
 
-def test_complex_inputs_follow_jax(x64):
-    names = (
-        "exp expm1 log log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh sinc sqrt"
-    )
+def test_complex_inputs_take_the_principal_branch(x64):
+    names = [name for name in FUNCTIONS if name not in ("erf", "logit", *SLOW)]
     z = np.array([0.3 + 0.2j, -1.7 + 0.9j, -0.4 - 2.2j, 2.5 - 0.1j])
-    second = lambda module: jax.jit(
-        lambda z: [repeat(forward, getattr(module, name), 2)(z) for name in names.split()]
-    )(z)
-    np.testing.assert_allclose(second(prim), second(jnp), 1e-9)
+    got = jax.jit(lambda z: [repeat(forward, getattr(prim, name), 2)(z) for name in names])(z)
+    want = [[mp.diff(FUNCTIONS[name][0], v, 2) for v in z.tolist()] for name in names]
+    np.testing.assert_allclose(got, np.array(want, complex), 1e-9)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
