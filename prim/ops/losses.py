@@ -107,7 +107,8 @@ def log_loss(input: Array, label: Array, epsilon: float = 1e-4) -> Array:
     0.6929
     """
     p, y = _operands("log_loss", input=input, label=label)
-    hit, miss = log(p + float(epsilon)), log(1 - p + float(epsilon))
+    # XLA would turn 1 - p + epsilon into (1 + epsilon) - p, which rounds epsilon.
+    hit, miss = log(p + float(epsilon)), log(float(epsilon) - (p - 1))
     return rounded(multiply(y - 1, miss) - multiply(y, hit), input, label)
 
 
@@ -236,7 +237,7 @@ def _hard_terms(
     use_softmax: bool,
     smoothing: float,
 ) -> tuple[Array, Array | None]:
-    """Each sample's loss and weight. Both are 0 where it is not counted, even if x is -inf there."""
+    """Each sample's loss and weight. Both are 0 where it is not counted, even for -inf logits."""
     index = jnp.where(counted, index, 0)
     if smoothing:
         x = jnp.where(counted, x, 1)

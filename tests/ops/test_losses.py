@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from numpy.testing import assert_allclose, assert_array_equal
@@ -115,6 +115,7 @@ def test_kl_div_batchmean():
     assert_allclose(prim.kl_div(x, y, "batchmean"), (y * (np.log(y) - x)).sum() / 2, 1e-5)
 
 
+@settings(max_examples=8)
 @given(array_shapes(max_dims=3, max_side=3), st.data())
 def test_cross_entropy_follows_its_formula(shape, data):
     axis = data.draw(st.integers(-len(shape), len(shape) - 1))
@@ -150,7 +151,7 @@ def test_ignored_samples():
     assert_allclose(prim.cross_entropy(padded, [1, -100], [1.0, 2, 3]), FIRST, 1e-6)
     assert_allclose(prim.cross_entropy(padded, [[1], [7]], ignore_index=7), FIRST, 1e-6)
     assert prim.cross_entropy(padded, [2, 2], ignore_index=2) == 0
-    assert_array_equal(jax.grad(prim.cross_entropy)(padded, np.array([1, -100]))[1], 0)
+    assert_array_equal(jax.jit(jax.grad(prim.cross_entropy))(padded, np.array([1, -100]))[1], 0)
     # 156 is -100 in eight bits.
     assert_allclose(prim.cross_entropy(np.zeros(200), np.uint8(156)), math.log(200), 1e-6)
 

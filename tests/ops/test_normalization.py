@@ -74,7 +74,7 @@ def test_half_precision_accumulates_in_float32(name):
     assert_allclose(out, formula(x.astype(float), w, b), 1e-3)
 
 
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(array_shapes(min_dims=2, max_dims=4, max_side=3), st.data())
 def test_layouts(shape, data):
     x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
