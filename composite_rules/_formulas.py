@@ -16,6 +16,7 @@ Partials = Callable[[Array, Array, int, int], Any]  # (x, y, i, j) -> i times in
 
 def horner(coefficients: Sequence[Any], x: Array) -> Any:
     """The polynomial with these coefficients, the constant first."""
+    value: Any
     *lower, value = map(float, coefficients)
     for coefficient in reversed(lower):
         value = value * x + coefficient if coefficient else value * x

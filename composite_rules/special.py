@@ -89,7 +89,7 @@ def _log_ndtr_by_slope(x: Array, order: int) -> Array:
     """The slope r = pdf / cdf obeys `r' = -r (x + r)`, which gives each order from those below."""
     tail = normal_tail(x)
     density = jnp.exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
-    r = [density / jnp.where(x > 0, 1 - tail, tail)]
+    r: list[Any] = [density / jnp.where(x > 0, 1 - tail, tail)]
     for n in range(order - 1):
         gap = [x + r[0], *(1 + d for d in r[1:2]), *r[2:]]
         r.append(-sum(float(math.comb(n, k)) * r[k] * gap[n - k] for k in range(n + 1)))

@@ -72,7 +72,7 @@ def add_n(inputs: Sequence[Array]) -> Array:
     >>> print(prim.add_n([[1.0, 2.0], [3.0, 4.0]]))
     [4. 6.]
     """
-    terms = list(inputs) if isinstance(inputs, (list, tuple)) else [inputs]
+    terms: list[Any] = list(inputs) if isinstance(inputs, (list, tuple)) else [inputs]
     if len({term.shape for term in terms}) != 1:
         raise ValueError(
             f"add_n: inputs is {describe(terms)}, but must be one or more arrays of one shape. "
