@@ -1,7 +1,7 @@
 """Rules for the losses, which are those of the ops they are made of."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from composite_rules._kinds import decomposed_rules, elementwise_rules
 from composite_rules.activations import _centered, _dominant
@@ -40,9 +40,12 @@ def _surprisal_grad(x: Array, index: Array, counted: Array, out_grad: Array, axi
     p = softmax(_padded(x, counted), axis)
     own, others = _picked(p, index, axis), jnp.sum(p - p * _dominant(p), axis, keepdims=True)
     at_label = out_grad * jnp.where(_dominant(own) > 0, -others, own - 1)
-    return jnp.put_along_axis(
-        out_grad * p, index, at_label, axis, inplace=False, mode="promise_in_bounds"
+    # jnp.put_along_axis would do, but it refuses symbolic sizes.
+    places = tuple(
+        index if a == axis else lax.broadcasted_iota(index.dtype, index.shape, a)
+        for a in range(x.ndim)
     )
+    return (out_grad * p).at[places].set(at_label, mode="promise_in_bounds", unique_indices=True)
 
 
 @_surprisal.double_grad

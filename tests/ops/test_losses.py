@@ -167,6 +167,12 @@ def test_labels_out_of_range(wrong):
         prim.with_bounds_checks(jax.jit(prim.cross_entropy))(X, label)
 
 
+def test_cross_entropy_takes_a_symbolic_batch():
+    (n,) = jax.export.symbolic_shape("n")
+    x, label = jax.ShapeDtypeStruct((n, 3), "float32"), jax.ShapeDtypeStruct((n,), "int32")
+    assert jax.eval_shape(jax.grad(prim.cross_entropy), x, label).shape == (n, 3)
+
+
 def test_cross_entropy_needs_memory_linear_in_its_input():
     x, label = jnp.zeros((2, 100_000)), jnp.zeros(2, int)
     f = lambda x, label: prim.cross_entropy(x, label, x[0], label_smoothing=0.1)
