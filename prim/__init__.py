@@ -2,10 +2,24 @@
 
 import composite_rules as _rules  # declares each op's rules
 from prim.checking.checker import check
+from prim.checking.explainer import Explanation, explain
 from prim.checking.report import Report
 from prim.core.errors import RuleError
 from prim.core.op import Op, op, registry
 from prim.ops import *
 from prim.ops._bounds import with_bounds_checks
+from prim.program.backward import append_backward, gradients
+from prim.program.decomposition import decompose
+from prim.program.program import Program, make_program
+from prim.rewriting.rewriter import rewrite
+from prim.taylor.operators import (
+    biharmonic,
+    derivative,
+    derivatives_up_to,
+    laplacian,
+    partials,
+    value_grad_laplacian,
+)
+from prim.taylor.tiles import batch_mean
 
 __version__ = "0.1.0"

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from prim.checking.checker import check
 from prim.checking.samples import all_samples
 from prim.core.op import registry
+from prim.program.anatomy import applications, shown
 
 
 def _op_name(name: str) -> str:
@@ -50,6 +51,15 @@ def _check(options: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
+def _show(options: argparse.Namespace) -> int:
+    op = registry()[options.op]
+    calls = applications(op, *all_samples()[options.op][0])
+    print(*map(shown, calls), sep="\n\n")
+    if len(calls) == 1:
+        print(f"\n{op.name} {'takes its rules from these ops' if op.wrt else 'has no derivative'}.")
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="prim", description="Inspect prim's ops and their rules.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -59,5 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     checker.add_argument("--order", type=_order, default=2, metavar="N", help="by default, 2")
     checker.add_argument("--json", action="store_true", help="print the results as JSON")
     checker.set_defaults(run=_check)
+    about = "print an op and its rules as the simpler ops they are made of"
+    show = commands.add_parser("show", help=about, description=about)
+    show.add_argument("op", type=_op_name, metavar="OP")
+    show.set_defaults(run=_show)
     options = parser.parse_args(argv)
     return options.run(options)

@@ -1,6 +1,5 @@
 """The function under check, as a map from flat float arrays to flat float arrays."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from prim.core import jaxprs, walker
 from prim.core.jaxprs import Values
 from prim.core.op import Op
 from prim.core.primitive import call_of
+from prim.core.signature import parameter_names
 
 Flat = Callable[[Sequence[Any]], Values]
 
@@ -35,7 +35,7 @@ class Subject:
             self._call = lambda values: signature.call(f, values)
         else:
             self.name = getattr(f, "__name__", type(f).__name__)
-            named = dict(zip(_parameter_names(f, len(args)), args))
+            named = dict(zip(parameter_names(f, len(args)), args))
             smooth, fixed = set(named), set()
             self._call = lambda values: f(*values.values(), **kwargs)
         self._parameters = list(named)
@@ -60,15 +60,6 @@ class Subject:
         leaves = walker.merge(integers, self._integers, leaves) if integers else leaves
         result = self._call(dict(zip(self._parameters, jax.tree.unflatten(self._tree, leaves))))
         return [jnp.asarray(leaf) for leaf in jax.tree.leaves(result) if is_float(leaf)]
-
-
-def _parameter_names(f: Callable[..., Any], count: int) -> list[str]:
-    try:
-        parameters = inspect.signature(f).parameters.values()
-        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    except (TypeError, ValueError):
-        names = []
-    return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]
 
 
 def without_rules(f: Flat) -> Flat:

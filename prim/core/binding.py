@@ -5,7 +5,7 @@ rule. A call with no rule behind it has its body differentiated; that body is ma
 higher order follows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -74,12 +74,14 @@ class Site:
         self, role: str, known: dict[Key, Any], wanted: tuple[Key, ...]
     ) -> dict[Key, Any]:
         """Run a rule on those of the known arrays that it or the rule behind it names."""
-        needs = self.needs(role)
-        keys = tuple(key for key in known if key[0] in needs)
-        call = self._rule_call(role, keys, wanted)
+        call = self.rule_call(role, known, wanted)
         if not call.out_keys:
             return {}
-        return dict(zip(call.out_keys, call(*(known[key] for key in keys))))
+        return dict(zip(call.out_keys, call(*(known[key] for key in call.in_keys))))
+
+    def rule_call(self, role: str, known: Iterable[Key], wanted: tuple[Key, ...]) -> "Application":
+        needs = self.needs(role)
+        return self._rule_call(role, tuple(key for key in known if key[0] in needs), wanted)
 
     @memoized
     def _rule_call(

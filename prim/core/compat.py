@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, mapped_aval
 
 Aval = Any  # a jax.core.ShapedArray: a shape, a dtype and a sharding
 
@@ -116,3 +116,8 @@ def soft_sign_is_straight_at_0() -> bool:
     Earlier versions have none, and give the derivatives from the right.
     """
     return "custom_jvp" in str(jax.make_jaxpr(jax.nn.soft_sign)(0.0))
+
+
+def example_of(batch: Any) -> Aval:
+    """The type of one item along an array's first axis."""
+    return mapped_aval(batch.shape[0], 0, jax.typeof(batch))

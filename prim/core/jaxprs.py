@@ -125,6 +125,38 @@ def prune(jaxpr: ClosedJaxpr, outputs: Mask | None = None) -> ClosedJaxpr:
     return compat.build_jaxpr(jaxpr, constants, jaxpr.invars, outvars, eqns[::-1])
 
 
+def without_tracers(jaxpr: ClosedJaxpr) -> tuple[ClosedJaxpr, Values]:
+    """The jaxpr with the tracers it closes over as its first inputs, and those tracers."""
+    constants = dict(zip(jaxpr.constvars, jaxpr.consts))
+    traced = [var for var, value in constants.items() if isinstance(value, jax.core.Tracer)]
+    tracers = [constants.pop(var) for var in traced]
+    invars = [*traced, *jaxpr.invars]
+    return compat.build_jaxpr(jaxpr, constants, invars, jaxpr.outvars, jaxpr.eqns), tracers
+
+
+class Same:
+    """Stands for an unhashable object in a key, and keeps it alive."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.value is self.value
+
+
+def identity(eqn: JaxprEqn) -> Any:
+    """A key that is equal for equations that do the same to their operands."""
+    key = eqn.primitive, tuple(eqn.params.items())
+    try:
+        hash(key)
+    except TypeError:
+        return Same(eqn.params)
+    return key
+
+
 def has_side_effects(eqn: JaxprEqn) -> bool:
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
 
@@ -145,6 +177,18 @@ def dependents(jaxpr: ClosedJaxpr, inputs: Mask) -> set[Var]:
         if any(among(eqn.invars, reached)):
             reached.update(eqn.outvars)
     return reached
+
+
+def leading_to(atom: Any, makers: dict[Var, tuple[int, JaxprEqn]], known: Any) -> list[JaxprEqn]:
+    """The equations that compute an atom from the known variables. `makers` has their places."""
+    pending, steps = variables([atom]), {}
+    while pending:
+        var = pending.pop()
+        if var not in known and makers[var][0] not in steps:
+            place, eqn = makers[var]
+            steps[place] = eqn
+            pending += variables(eqn.invars)
+    return [steps[place] for place in sorted(steps)]
 
 
 def zero_test(jaxpr: ClosedJaxpr) -> Callable[[Any], bool]:

@@ -47,7 +47,7 @@ class Op:
         self.__name__ = getattr(function, "__name__", name or type(function).__name__)
         self.__qualname__ = getattr(function, "__qualname__", self.__name__)
         module = getattr(function, "__module__", None) or "__main__"
-        self._ours = module.startswith(("prim.ops.", "composite_rules."))
+        self._ours = module.startswith(("prim.", "composite_rules."))
         self.name = name or (self.__name__ if self._ours else f"{module}.{self.__qualname__}")
         self._function, self._signature = function, Signature(self.name, function, wrt, attrs)
         self.wrt, self.attrs, self.kind = self._signature.wrt, self._signature.attrs, kind

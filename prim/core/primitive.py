@@ -38,7 +38,7 @@ class Call:
     """A named function of flat arrays of fixed types. By default its body is differentiated."""
 
     name: str
-    role: str  # "op", "grad", "double_grad" or "tangent"
+    role: str  # "op", "grad", "double_grad", "tangent" or "region"
     settings: Settings
     in_avals: Sequence[Aval]
     out_avals: Sequence[Aval]
@@ -94,15 +94,17 @@ class Call:
     @memoized
     def transpose(self, linear: Mask, seeded: Mask) -> Traced:
         """(the other operands, cotangents) -> the cotangents of the operands it is linear in."""
-        n = len(linear)
+        return self.trace(*self.transposition(self, linear, seeded)).without_zeros()
+
+    def transposition(self, f: autodiff.Flat, linear: Mask, seeded: Mask) -> tuple[Any, Values]:
+        """The transpose of f, which has this call's type, and the types of its operands."""
 
         def transpose(*args: Any) -> Values:  # a linear map has the same derivative everywhere
             xs = [autodiff.zeros(a) if x is None else x for x, a in zip(args, self.in_avals)]
-            return autodiff.pull_back(self, xs, linear, args[n:])
+            return autodiff.pull_back(f, xs, linear, args[len(linear) :])
 
         known = jaxprs.masked(self.in_avals, [not is_linear for is_linear in linear])
-        avals = [*known, *autodiff.tangent_avals(self.out_avals, seeded)]
-        return self.trace(transpose, avals).without_zeros()
+        return transpose, [*known, *autodiff.tangent_avals(self.out_avals, seeded)]
 
     @memoized
     def flat(self) -> ClosedJaxpr:

@@ -146,3 +146,12 @@ def as_array(value: Any) -> Any:
         with jax.ensure_compile_time_eval():
             return jnp.asarray(value)
     return np.asarray(value)
+
+
+def parameter_names(f: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = inspect.signature(f).parameters.values()
+        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    except (TypeError, ValueError):
+        names = []
+    return [names[i] if i < len(names) else f"args[{i}]" for i in range(count)]

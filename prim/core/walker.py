@@ -18,16 +18,23 @@ from prim.core.primitive import call_of
 # The results that replace an equation's, or None to leave it as it is.
 Handler = Callable[[JaxprEqn, Values], Sequence[Any] | None]
 
-_CONTROL_FLOW = frozenset({"jit", "scan", "while", "cond", "remat2", "checkpoint", "shard_map"})
+CONTROL_FLOW = frozenset({"jit", "scan", "while", "cond", "remat2", "checkpoint", "shard_map"})
 
 
-def stage(f: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[ClosedJaxpr, Values, Any]:
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, (jax.Array, np.ndarray, np.number, np.bool_))
+
+
+def stage(
+    f: Callable[..., Any], args: Any, kwargs: Any, is_traced: Callable[[Any], bool] = is_array
+) -> tuple[ClosedJaxpr, Values, Any]:
     """Trace f in the arrays among its arguments: (the jaxpr, those arrays, a result builder).
 
     Other leaves of the arguments and of the result, Python numbers included, stay as they are.
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
-    traced = tuple(map(is_array, leaves))
+    traced = tuple(map(is_traced, leaves))
+    leaves, arrays = jaxprs.masked(leaves, [not t for t in traced]), list(filter(is_traced, leaves))
     result: dict[str, Any] = {}
 
     def flat(*arrays: Any) -> Values:
@@ -40,12 +47,7 @@ def stage(f: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[ClosedJaxpr
     def build(outs: Sequence[Any]) -> Any:
         return jax.tree.unflatten(result["tree"], merge(outs, result["traced"], result["static"]))
 
-    arrays = [leaf for leaf in leaves if is_array(leaf)]
     return jax.make_jaxpr(flat)(*arrays), arrays, build
-
-
-def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, (jax.Array, np.ndarray, np.number, np.bool_))
 
 
 def merge(some: Sequence[Any], mask: Sequence[bool], others: Sequence[Any]) -> Values:
@@ -80,7 +82,7 @@ def bind_with_bodies(
 ) -> Values:
     """Run an equation. If it is control flow, its bodies are run by `run`."""
     name, params = eqn.primitive.name, eqn.params
-    if name not in _CONTROL_FLOW:
+    if name not in CONTROL_FLOW:
         return jaxprs.bind(eqn, operands)
     if name in ("remat2", "checkpoint", "shard_map"):  # their bodies cannot hold constants
         function = lambda *xs: tuple(run(compat.closed(params["jaxpr"]), xs))
@@ -102,25 +104,28 @@ def map_bodies(eqn: JaxprEqn, change: Callable[[ClosedJaxpr], ClosedJaxpr]) -> J
             return change(compat.closed(param)).jaxpr
         return tuple(map(visit, param)) if type(param) is tuple else param
 
-    if eqn.primitive.name not in _CONTROL_FLOW:
+    if eqn.primitive.name not in CONTROL_FLOW:
         return eqn
     return eqn.replace(params={name: visit(param) for name, param in eqn.params.items()})
 
 
-def equations(jaxpr: Any, into_calls: bool = False) -> Iterator[JaxprEqn]:
-    """Every equation, with those nested in control flow and, if asked, in our calls."""
+def equations(
+    jaxpr: Any, into_calls: bool = False, only_control_flow: bool = False
+) -> Iterator[JaxprEqn]:
+    """Every equation, with those nested in it. Our calls are opened only if asked."""
     for eqn in jaxpr.eqns:
         yield eqn
         call = call_of(eqn)
-        for body in [call.body()] if call and into_calls else jaxprs_in_params(eqn.params):
-            yield from equations(body, into_calls)
+        if not only_control_flow or eqn.primitive.name in CONTROL_FLOW:
+            for body in [call.body()] if call and into_calls else jaxprs_in_params(eqn.params):
+                yield from equations(body, into_calls, only_control_flow)
 
 
 def transformed(f: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
     """f, with every equation offered to the handler."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        jaxpr, arrays, build = stage(f, *args, **kwargs)
+        jaxpr, arrays, build = stage(f, args, kwargs)
         return build(walk(jaxpr, arrays, handler))
 
     return run

@@ -1,0 +1,1 @@
+"""Static programs: build, differentiate, decompose, show and export them."""

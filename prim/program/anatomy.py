@@ -1,0 +1,44 @@
+"""An op's rules, traced at one call, for `prim show` and the table of ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from prim.core import jaxprs, walker
+from prim.core.binding import Application, Key
+from prim.core.op import Op
+from prim.core.primitive import call_of
+from prim.program.listing import listed
+
+
+def applications(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Application]:
+    """The op's call, then its grad rule's and its double-grad rule's, with all cotangents given.
+
+    A composite has only the first, since its rules are those of its parts.
+    """
+    calls = map(call_of, walker.equations(jax.make_jaxpr(lambda: op(*args, **kwargs))()))
+    found = [call for call in calls if isinstance(call, Application)]
+    found = [next((call for call in found if call.site.op is op), found[-1])]
+    while (last := found[-1]).backward and last.out_keys:
+        site, keys = last.site, [*last.in_keys, *(last.out_keys if last.role == "op" else ())]
+        keys += [
+            site.cotangent_key(k)
+            for k, a in zip(last.out_keys, last.out_avals)
+            if jaxprs.is_inexact(a)
+        ]
+        wanted = jaxprs.compact(jaxprs.masked(last.in_keys, last.differentiable()))
+        found.append(site.rule_call(last.backward_role, keys, tuple(wanted)))
+    return found
+
+
+def shown(call: Application) -> str:
+    def name(key: Key) -> str:
+        return key[0] if len(call.site.keys(key[0])) == 1 else f"{key[0]}[{key[1]}]"
+
+    def result(names: list[Any]) -> Any:
+        if call.role == "op":
+            return names[0] if len(names) == 1 else tuple(names)
+        return dict(zip(map(name, call.out_keys), names)) or None
+
+    return listed(call.name, call.body(), list(map(name, call.in_keys)), result)

@@ -1,0 +1,101 @@
+"""Replace ops and rules by what they are made of."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from prim.core import compat, jaxprs, walker
+from prim.core.jaxprs import Values
+from prim.core.op import registry
+from prim.core.primitive import call_of
+from prim.core.signature import listing
+from prim.program.program import Program, checked
+from prim.rewriting.structure import body_of, name_of
+
+# The ops that stay unless a whitelist names them. Each is one JAX primitive with the index or dtype
+# handling around it, and reads better whole. All else decomposes into these and JAX's primitives.
+BASE_OPS = frozenset({"full", "scale", "index_add", "index_select"})
+
+
+def decompose(p: Program, blacklist: Iterable[str] = (), whitelist: Iterable[str] = ()) -> Program:
+    """The same Program in simpler ops, with no repeated subexpression and no dead code.
+
+    What is left is JAX's primitives, and `full`, `scale`, `index_add` and `index_select`.
+
+    Args:
+        blacklist: the ops and rules to keep whole. It wins over the whitelist.
+        whitelist: if given, the only ones to decompose. It may name the four above.
+
+    >>> import prim
+    >>> p = prim.gradients(prim.make_program(prim.increment, 1.0), ["x"])
+    >>> p.op_names, prim.decompose(p).op_names
+    (['increment_grad'], ['scale'])
+    """
+    checked("decompose", p)
+    kept, only = _names(p, "blacklist", blacklist), _names(p, "whitelist", whitelist)
+
+    def open_up(eqn: JaxprEqn, xs: Values) -> Values | None:
+        call, name = call_of(eqn), name_of(eqn)
+        if (
+            eqn.primitive.name == "jit"
+            or name in kept
+            or (name not in only if only else name in BASE_OPS)
+        ):
+            return None
+        if call is None:  # a user's custom rule stays with their function
+            body = body_of(eqn)
+            return walker.walk(body, xs, open_up) if body and jaxprs.is_library(body) else None
+        is_constant = [
+            jaxprs.is_inexact(a) and not d for a, d in zip(call.in_avals, call.differentiable())
+        ]
+        xs = [
+            jax.lax.stop_gradient(x) if c and call.role == "op" else x
+            for x, c in zip(xs, is_constant)
+        ]
+        return walker.walk(call.body(), xs, open_up)
+
+    with p._settings.entered():
+        jaxpr = jaxprs.trace(lambda *xs: walker.walk(p.jaxpr, xs, open_up), p.jaxpr.in_avals).jaxpr
+    return Program(p.name, p._inputs, _simplified(jaxpr), p._outputs, p._settings)
+
+
+def _names(p: Program, argument: str, given: Any) -> set[str]:
+    names = [given] if isinstance(given, str) else list(given or ())
+    ops = set(registry()) | {
+        f"{op}_{role}" for op in registry() for role in ("grad", "double_grad")
+    }
+    if unknown := [name for name in names if name not in ops]:
+        inside = dict.fromkeys(map(name_of, walker.equations(p.jaxpr, into_calls=True)))
+        for name in unknown:
+            if name not in inside:
+                raise ValueError(
+                    f"decompose: {argument} names {name!r}, which is not an op or a rule. "
+                    f"Choose from prim.registry(), or from this program's: {listing(dict.fromkeys(p.op_names))}."
+                )
+    return set(names)
+
+
+def _simplified(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    """With each repeated equation replaced by the first of its kind, and dead code gone."""
+    first: dict[Any, Any] = {}
+    same: dict[Any, Any] = {}
+    for var, value in zip(jaxpr.constvars, jaxpr.consts):
+        if isinstance(value, np.ndarray):
+            same[var] = first.setdefault((var.aval, value.tobytes()), var)
+    rename = lambda atoms: [a if isinstance(a, Literal) else same.get(a, a) for a in atoms]
+    identify = lambda a: (a.aval, np.asarray(a.val).tobytes()) if isinstance(a, Literal) else a
+    eqns = []
+    for eqn in jaxpr.eqns:
+        eqn = walker.map_bodies(eqn, _simplified).replace(invars=rename(eqn.invars))
+        earlier = first.setdefault((jaxprs.identity(eqn), *map(identify, eqn.invars)), eqn)
+        if earlier is eqn or eqn.effects:
+            eqns.append(eqn)
+        else:
+            same.update(zip(eqn.outvars, earlier.outvars))
+    constants = dict(zip(jaxpr.constvars, jaxpr.consts))
+    return jaxprs.prune(
+        compat.build_jaxpr(jaxpr, constants, jaxpr.invars, rename(jaxpr.outvars), eqns)
+    )

@@ -1,0 +1,91 @@
+"""Integer gradients, as in Paddle: each integer has a float twin, which JAX differentiates."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from prim.core import jaxprs, walker
+from prim.core.binding import Application
+from prim.core.jaxprs import Values
+from prim.core.linearity import BILINEAR, JOINTLY_LINEAR
+from prim.core.primitive import call_of
+
+
+class _Twinned(NamedTuple):
+    exact: Any
+    twin: Any
+
+
+def _exact(x: Any) -> Any:
+    return x.exact if isinstance(x, _Twinned) else x
+
+
+def _float(x: Any) -> Any:
+    if isinstance(x, _Twinned):
+        return x.twin
+    return x if jaxprs.is_inexact(jnp.asarray(x)) else jnp.astype(x, float)
+
+
+def through_floats(
+    jaxpr: ClosedJaxpr, args: Sequence[Any], twins: Sequence[Any]
+) -> tuple[Values, Values]:
+    """The jaxpr's results, and each of them as a float, or None if it has no derivative."""
+    args = [x if twin is None else _Twinned(x, twin) for x, twin in zip(args, twins)]
+    outs = jaxprs.evaluate(jaxpr, args, _apply)
+    smooth = [
+        isinstance(y, _Twinned) or jaxprs.is_inexact(a) for y, a in zip(outs, jaxpr.out_avals)
+    ]
+    return list(map(_exact, outs)), [_float(y) if s else None for y, s in zip(outs, smooth)]
+
+
+def _apply(eqn: JaxprEqn, xs: Values) -> Values:
+    with walker.at_source(eqn):
+        exact = jaxprs.bind(eqn, list(map(_exact, xs)))
+        twins = _on_twins(eqn, xs) if any(isinstance(x, _Twinned) for x in xs) else None
+    if twins is None:
+        return exact
+
+    def paired(y: Any, twin: Any) -> Any:
+        if jaxprs.is_inexact(y):
+            return twin.astype(y.dtype)
+        return (
+            _Twinned(y, twin)
+            if jnp.issubdtype(y.dtype, jnp.integer) and jaxprs.is_inexact(twin)
+            else y
+        )
+
+    return list(map(paired, map(jnp.asarray, exact), twins))
+
+
+def _on_twins(eqn: JaxprEqn, xs: Values) -> Values | None:
+    """The equation on floats. None if it takes its integers as indices, or only compares them."""
+    name, call = eqn.primitive.name, call_of(eqn)
+    if isinstance(call, Application) and call.role == "op":
+        op, data = call.site.op, [key[0] in call.site.op.wrt for key in call.in_keys]
+        if not any(is_data and isinstance(x, _Twinned) for x, is_data in zip(xs, data)):
+            return None
+        arguments = call.site.arguments([_float(x) if d else _exact(x) for x, d in zip(xs, data)])
+        if op._ours and arguments.get("dtype") is not None:
+            arguments["dtype"] = jnp.result_type(float)
+        return jax.tree.leaves(op._run(*arguments.values()))
+    if name == "convert_element_type":
+        return [_float(xs[0])]
+    if name in JOINTLY_LINEAR or name in BILINEAR:
+        places = range(len(xs))[JOINTLY_LINEAR.get(name, slice(None))]
+        if not any(isinstance(xs[i], _Twinned) for i in places):
+            return None
+        dropped = dict.fromkeys({"preferred_element_type", "fill_value"} & set(eqn.params))
+        operands = [_float(x) if i in places else _exact(x) for i, x in enumerate(xs)]
+        if name.startswith("scatter"):
+            scatter = getattr(jax.lax, name.replace("-", "_"))
+            return [scatter(*operands, eqn.params["dimension_numbers"], mode=eqn.params["mode"])]
+        return jaxprs.bind(eqn.replace(params=eqn.params | dropped), operands)
+    if all(var.aval.dtype == bool for var in eqn.outvars):
+        return None
+    raise TypeError(
+        f"gradients: an integer input reaches {call.name if call else name}, and integer gradients "
+        "go only through linear ops. Make the program with that input as a float."
+    )

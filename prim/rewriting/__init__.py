@@ -1,0 +1,1 @@
+"""Plain JAX code, run on our rules."""

@@ -1,0 +1,161 @@
+"""JAX's primitives and library functions that one of our ops differentiates better."""
+
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+
+from prim import ops
+from prim.core import jaxprs, walker
+from prim.core.compat import Aval, Settings
+from prim.core.op import registry
+from prim.core.primitive import call_of
+from prim.rewriting.structure import body_of, name_of
+
+Function = Callable[..., Any]
+
+# Primitive -> op. The others (exp, sin, log, ...) lose nothing under JAX's rules.
+_PRIMITIVES = {
+    "logistic": "sigmoid",
+    "erf_inv": "erfinv",
+    **{
+        name: name
+        for name in [
+            "tanh",
+            "expm1",
+            "log1p",
+            "tan",
+            "asin",
+            "acos",
+            "atan",
+            "atan2",
+            "asinh",
+            "acosh",
+            "atanh",
+            "erf",
+            "lgamma",
+            "digamma",
+            "sqrt",
+            "rsqrt",
+            "pow",
+        ]
+    },
+}
+
+
+@cache
+def _functions() -> dict[str, tuple[Function, Function]]:
+    """Name -> (JAX's function, ours)."""
+    from jax.scipy import special  # slow to import
+
+    return {
+        "softplus": (jax.nn.softplus, partial(ops.softplus, threshold=np.inf)),
+        "log_sigmoid": (jax.nn.log_sigmoid, ops.log_sigmoid),
+        "silu": (jax.nn.silu, ops.silu),
+        "mish": (jax.nn.mish, ops.mish),
+        "soft_sign": (jax.nn.soft_sign, ops.softsign),
+        "logaddexp": (jnp.logaddexp, ops.logaddexp),
+        "hypot": (jnp.hypot, ops.hypot),
+        "sinc": (jnp.sinc, ops.sinc),
+        "logit": (special.logit, ops.logit),
+        "log_ndtr": (special.log_ndtr, ops.log_ndtr),
+        "xlogy": (special.xlogy, ops.xlogy),
+        "det": (jnp.linalg.det, ops.det),
+    }
+
+
+def op_for(eqn: JaxprEqn) -> Function | None:
+    """Our function for what the equation computes, if we have a better one."""
+    if any(
+        getattr(atom.aval, "dtype", np.dtype(int)) in (np.complex64, np.complex128)
+        for atom in eqn.invars
+    ):
+        return None
+    if eqn.primitive.name in _PRIMITIVES:
+        return registry()[_PRIMITIVES[eqn.primitive.name]]
+    if eqn.primitive.name == "erfc":
+        return lambda x: -ops.erf(x)  # it differs by a constant
+    body, name = body_of(eqn), name_of(eqn)
+    if body is None or not jaxprs.is_library(body) or len(eqn.outvars) != 1:
+        return None
+    avals, shape = tuple(atom.aval for atom in eqn.invars), eqn.outvars[0].aval.shape
+    if name == "norm":
+        return _norm_for(body)
+    if name not in _functions():
+        return None
+    if name == "det":
+        fits = len(avals) == 1 and avals[0].shape[:-2] == shape
+    else:
+        fits = all(aval.ndim in (0, len(shape)) for aval in avals)
+    # JAX's derivative of a function keeps its name, so the body has to be the function's own too.
+    own = fits and _fingerprint(body) in _fingerprints(name, avals, Settings.current())
+    return _functions()[name][1] if own else None
+
+
+@lru_cache(maxsize=512)
+def computes_the_same_bits(name: str, avals: tuple[Aval, ...]) -> bool:
+    """Whether the op for a primitive is, forwards, just that primitive."""
+    if name not in _PRIMITIVES:
+        return False
+    eqns = jax.make_jaxpr(registry()[_PRIMITIVES[name]])(*avals).eqns
+    call = call_of(eqns[0]) if len(eqns) == 1 else None
+    return call is not None and [eqn.primitive.name for eqn in call.flat().eqns] == [name]
+
+
+def _fingerprint(jaxpr: Any) -> tuple[Any, ...]:
+    """The arithmetic of a jaxpr, which `vmap` of an elementwise function leaves as it is."""
+    ignored = ("broadcast_in_dim", "convert_element_type", "jit", "custom_jvp_call", "pvary")
+    eqns = walker.equations(jaxpr)
+    return tuple(
+        (e.primitive.name, e.params.get("start_indices"))
+        for e in eqns
+        if e.primitive.name not in ignored
+    )
+
+
+@lru_cache(maxsize=512)
+def _fingerprints(name: str, avals: tuple[Aval, ...], settings: Settings) -> set[tuple[Any, ...]]:
+    function, found = _functions()[name][0], set()
+    for _ in range(avals[0].ndim - 1 if name == "det" else 1):  # det's leading axes may be vmap's
+        try:
+            found.add(_fingerprint(jax.make_jaxpr(function)(*avals)))
+        except (TypeError, ValueError):
+            break
+        function = jax.vmap(function)
+    return found
+
+
+def _norm_for(body: ClosedJaxpr) -> Function | None:
+    """`jnp.linalg.norm` keeps its order and axes in its body alone."""
+    body = jaxprs.inline(body)
+    eqns = [eqn for eqn in body.eqns if eqn.primitive.name not in ("broadcast_in_dim", "reshape")]
+    names = [eqn.primitive.name for eqn in eqns]
+    if (
+        len(body.invars) != 1
+        or len(body.outvars) != 1
+        or not eqns
+        or eqns[0].invars[0] is not body.invars[0]
+    ):
+        return None
+    if names in (["mul", "reduce_sum", "sqrt"], ["square", "reduce_sum", "sqrt"]):
+        order = 2.0
+    elif names == ["abs", "pow", "reduce_sum", "pow"] and isinstance(eqns[1].invars[1], Literal):
+        order = float(eqns[1].invars[1].val)
+    else:
+        return None
+    total = eqns[names.index("reduce_sum")]
+    if total.invars[0].aval.shape != body.in_avals[0].shape or not total.params["axes"]:
+        return None
+    return partial(along_axes, partial(ops.norm, p=order), total.params["axes"])
+
+
+def along_axes(reduce: Function, axes: tuple[int, ...], x: Any) -> Any:
+    """A reduction along one axis, applied to several."""
+    if len(axes) == 1:
+        return reduce(x, axis=axes[0])
+    x = jnp.moveaxis(x, axes, range(-len(axes), 0))
+    return reduce(jax.lax.collapse(x, x.ndim - len(axes)), axis=-1)

@@ -1,0 +1,1 @@
+"""High-order operators, on one Taylor-mode interpreter over jaxprs."""

@@ -1,0 +1,81 @@
+"""The elementwise step: the jet of f(x), from f's Taylor coefficients and the jet of x.
+
+This is where a network's Taylor mode spends what it does not spend in matrix products.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from prim.taylor.jet import Jet, Space
+from prim.taylor.series import add_all, scaled
+
+Coefficients = Sequence[Any]  # of orders 1, 2, ...; None is zero
+
+
+def _dot(xs: Coefficients, ys: Coefficients) -> Any:
+    return add_all(x * y for x, y in zip(xs, ys) if x is not None and y is not None)
+
+
+def _powers(u: Coefficients, order: int) -> list[list[Any]]:
+    """For each order k, the k-th coefficient of u, u ** 2, ..., u ** k. u has no constant term."""
+    u, table = [*u, None], list[list[Any]]()
+    for k in range(1, order + 1):
+        lower = [table[k - j - 1] for j in range(1, k)]
+        higher = [_dot(u, [row[m - 1] for row in lower if len(row) >= m]) for m in range(1, k)]
+        table.append([u[k - 1], *higher])
+    return table
+
+
+def _substitute(space: Space, slots: Any, f: Coefficients, powers: Any, top: Any) -> Any:
+    """The sum of f[m] u ** m, which is linear in f."""
+    lifted = list(map(space.lift, f))
+    along = [_dot(lifted, row) for row in powers[: space.depth]]
+    if not space.collapsed:
+        return along, None
+    if space.order == 2:  # one term, whose factor need not be spread over the directions
+        return along, _dot(f, [top, space.total(powers[1][1], slots)])
+    return along, add_all([_dot(f, [top]), space.total(_dot(lifted, powers[-1]), slots)])
+
+
+def _step(space: Space, slots: Any, f: Coefficients, along: Coefficients, top: Any) -> Any:
+    return _substitute(space, slots, f, _powers(along, space.order), top)
+
+
+def _step_jvp(space: Space, slots: Any, primals: Any, tangents: Any) -> Any:
+    """A change dx(t) changes f(x(t)) by f'(x(t)) dx(t).
+
+    That is one product of two series, where differentiating the powers of x would go through
+    every product that made them.
+    """
+    f, along, top = primals
+    df, d_along, d_top = jax.tree.map(lambda t: None if type(t) is SymbolicZero else t, tangents)
+    powers = _powers(along, space.order)
+    out = _substitute(space, slots, f, powers, top)
+    f_prime = [space.lift(scaled(c, m)) for m, c in enumerate(f, 1)]
+    z = [f_prime[0], *(_dot(f_prime[1:], row) for row in powers[:-1])]
+    moved, moved_top = _substitute(space, slots, df, powers, top)
+    moved = [add_all([c, _dot(z[k::-1], d_along)]) for k, c in enumerate(moved)]
+    if space.collapsed:
+        crossed = space.total(_dot(z[:0:-1], d_along), slots)
+        moved_top = add_all([moved_top, crossed, _dot(f, [d_top])])
+    fill = lambda y, dy: SymbolicZero(jax.typeof(y).to_tangent_aval()) if dy is None else dy
+    return out, jax.tree.map(
+        lambda y, dy: y if y is None else fill(y, dy),
+        out,
+        (moved, moved_top),
+        is_leaf=lambda y: y is None,
+    )
+
+
+def compose(space: Space, value: Any, f: Coefficients, x: Jet) -> Jet:
+    """The jet of a function whose value and Taylor coefficients at x's value are given."""
+    step = partial(_step, space, x.slots)
+    if space.order > 2 and not isinstance(space.weights, jax.core.Tracer):
+        step = jax.custom_jvp(lambda *args: _step(space, x.slots, *args))
+        step.defjvp(partial(_step_jvp, space, x.slots), symbolic_zeros=True)
+    along, top = step(list(f), list(x.along), x.top)
+    return Jet(value, tuple(along), top, x.slots)

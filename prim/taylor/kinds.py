@@ -1,0 +1,108 @@
+"""What Taylor mode may assume about an equation. An op says so itself, by its kind."""
+
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from prim.core import jaxprs
+from prim.core.batching import unmapped
+from prim.core.binding import Application
+from prim.core.linearity import BILINEAR, JOINTLY_LINEAR
+from prim.core.primitive import call_of
+from prim.core.walker import CONTROL_FLOW
+from prim.rewriting.structure import ELEMENTWISE, op_of
+
+_CONSTANT = frozenset(["stop_gradient", "floor", "ceil", "round", "sign"])
+
+# Linear between their kinks, so that one tangent map serves every coefficient.
+_PIECEWISE_LINEAR = frozenset(
+    [
+        "max",
+        "min",
+        "clamp",
+        "rem",
+        "reduce_max",
+        "reduce_min",
+        "cummax",
+        "cummin",
+        "sort",
+        "top_k",
+        "scatter-max",
+        "scatter-min",
+        "reduce_window_max",
+        "reduce_window_min",
+        "select_and_gather_add",
+        "select_and_scatter_add",
+        "reduce_precision",
+        "psum",
+        "psum_invariant",
+        "all_gather",
+        "ppermute",
+    ]
+)
+
+# These have poles at 0. Their recurrences divide by x once for each order, whereas their
+# derivatives by themselves overflow long before the coefficients do.
+POLES = frozenset(["div", "log", "sqrt", "rsqrt", "pow", "integer_pow"])
+_OPS_WITH_POLES = frozenset(["divide", "reciprocal", "log", "sqrt", "rsqrt"])
+
+# Their JVP rules give recurrences that cost no more than a rule of our own would.
+_RECURRENT = ELEMENTWISE | frozenset(
+    [
+        "custom_jvp_call",
+        "custom_vjp_call",
+        "custom_linear_solve",
+        "triangular_solve",
+        "lu",
+        "cholesky",
+        "reduce_prod",
+        "cumprod",
+    ]
+)
+
+
+def kind_of(eqn: JaxprEqn) -> str:
+    """One of constant, linear, bilinear, quotient, control and general."""
+    name = eqn.primitive.name
+    if not any(jaxprs.is_inexact(var.aval) for var in eqn.outvars):
+        return "constant"
+    if op := op_of(eqn):
+        factors = sum(eqn.params["call"].differentiable())
+        if op.kind == "linear" or (op.kind == "bilinear" and factors == 2):
+            return op.kind
+        return "general"
+    if name in _CONSTANT and eqn.invars[0].aval.dtype.kind != "c":
+        return "constant"
+    if name in JOINTLY_LINEAR or name in _PIECEWISE_LINEAR:
+        return "linear"
+    if name in BILINEAR:
+        return "bilinear"
+    return "quotient" if name == "div" else "control" if name in CONTROL_FLOW else "general"
+
+
+def differentiable(eqn: JaxprEqn) -> jaxprs.Mask:
+    call = call_of(eqn)
+    return call.differentiable() if call else tuple(jaxprs.is_inexact(a.aval) for a in eqn.invars)
+
+
+def is_fallback(eqn: JaxprEqn) -> bool:
+    return kind_of(eqn) == "general" and not call_of(eqn) and eqn.primitive.name not in _RECURRENT
+
+
+def opened(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The body to run in an equation's place, where that bypasses no rule that matters.
+
+    A call with no rule has none to bypass. Our own linear and bilinear ops, and our grad rules,
+    agree with their bodies, in which the interpreter can see which entries depend on which.
+    """
+    call = call_of(eqn)
+    if call is None:
+        return jaxprs.jit_body(eqn)
+    inner = unmapped(call)
+    if call.differentiable() != tuple(map(jaxprs.is_inexact, call.in_avals)):
+        return None
+    if isinstance(inner, Application) and inner.backward:
+        op = inner.site.op
+        plain = (
+            inner.role != "op" or op.kind in ("linear", "bilinear") or op.name in _OPS_WITH_POLES
+        )
+        return call.body() if op._ours and plain else None
+    return call.body()

@@ -1,0 +1,207 @@
+"""Taylor series along one line, extended one order at a time.
+
+Linear maps, products and quotients have their own recurrences. Every other equation y = f(x) obeys
+y' = jvp(f, x, x'), so y's next coefficient comes from the series of f's JVP, one order lower. That
+JVP is the op's rule, the user's custom rule or JAX's own: no derivative is written here. Equal
+equations share one node, which closes the recursion (exp's JVP is exp again) and keeps its cost
+polynomial in the order.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+
+from prim.core import autodiff, jaxprs
+from prim.core.jaxprs import Mask, Traced, Values, compact, masked
+from prim.taylor import kinds
+
+
+def add_all(terms: Iterable[Any]) -> Any:
+    """The sum of the terms that are not None, or None."""
+    terms = compact(terms)
+    return sum(terms[1:], terms[0]) if terms else None
+
+
+def scaled(term: Any, factor: float) -> Any:
+    return term if term is None or factor == 1 else term * factor
+
+
+class Series:
+    """x(t) = sum of x[k] t ** k. A coefficient known to be zero is None."""
+
+    def __init__(self, coefficients: Sequence[Any], degree: float | None = None) -> None:
+        self.coefficients = list(coefficients)
+        nonzero = [k for k, c in enumerate(coefficients) if c is not None]
+        self.degree = nonzero[-1] if degree is None else degree  # no coefficient lies above it
+
+    def __getitem__(self, k: int) -> Any:
+        return self.coefficients[k] if k <= self.degree else None
+
+
+class _Slope(Series):
+    """The series of x'(t)."""
+
+    def __init__(self, of: Series) -> None:
+        first = autodiff.zeros(jax.typeof(of[0])) if of[1] is None else of[1]
+        super().__init__([first], of.degree - 1)
+        self.of = of
+
+    def __getitem__(self, k: int) -> Any:
+        while len(self.coefficients) <= min(k, self.degree):
+            order = len(self.coefficients) + 1
+            self.coefficients.append(scaled(self.of[order], order))
+        return super().__getitem__(k)
+
+
+class Tangents:
+    """Each equation's JVP as a jaxpr, traced once. `loop` gives the series of control flow."""
+
+    def __init__(self, loop: Callable[[JaxprEqn, Sequence[Series], int], list[Series]]) -> None:
+        self.loop = loop
+        self._traced: dict[Any, Traced] = {}
+
+    def of(self, eqn: JaxprEqn, live: Mask) -> Traced:
+        """(operands, tangents of the live ones) -> tangents of the results."""
+        avals = tuple(atom.aval for atom in eqn.invars)
+        key = jaxprs.identity(eqn), avals, live
+        if key not in self._traced:
+            jvp = lambda *args: _jvp(eqn, args[: len(live)], args[len(live) :])
+            traced = jaxprs.trace(
+                jvp, [*avals, *autodiff.tangent_avals(avals, live)]
+            ).without_zeros()
+            body = jaxprs.prune(jaxprs.inline(traced.jaxpr, kinds.opened))
+            self._traced[key] = Traced(body, traced.inputs, traced.outputs)
+        return self._traced[key]
+
+
+def _jvp(eqn: JaxprEqn, xs: Sequence[Any], tangents: Sequence[Any]) -> Values:
+    f = lambda *xs: jaxprs.bind(eqn, xs)
+    if eqn.primitive.name != "custom_vjp_call":
+        return autodiff.push_forward(f, xs, tangents)[1]
+    avals = [var.aval for var in eqn.outvars]  # it has no JVP, so transpose its backward pass
+    smooth = tuple(map(jaxprs.is_inexact, avals))
+    origin = jaxprs.spread(map(autodiff.zeros, compact(masked(avals, smooth))), smooth)
+    pull = lambda *cotangents: autodiff.pull_back(f, xs, jaxprs.present(tangents), cotangents)
+    return autodiff.pull_back(pull, origin, smooth, tangents)
+
+
+class Line:
+    """The nodes of one expansion."""
+
+    def __init__(self, tangents: Tangents) -> None:
+        self.tangents = tangents
+        self._known: dict[Any, Any] = {}
+
+    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
+
+    def constant(self, value: Any) -> Series:
+        if isinstance(value, Series):
+            return value
+        is_number = not isinstance(value, jax.Array) and np.ndim(value) == 0
+        key = (repr(value), jax.typeof(value)) if is_number else jaxprs.Same(value)
+        return self._once(key, lambda: Series([value]))
+
+    def slope(self, x: Series) -> Series:
+        return self._once(("slope", x), lambda: _Slope(x))
+
+    def node(self, eqn: JaxprEqn, xs: Sequence[Series], values: Values | None = None) -> "Node":
+        """The node of an equation on these operands. `values` are its results, if known."""
+        key = jaxprs.Same(object()) if eqn.effects else (jaxprs.identity(eqn), *xs)
+        return self._once(key, lambda: Node(self, eqn, xs, values))
+
+    def graph(self, jaxpr: ClosedJaxpr, xs: Sequence[Series]) -> tuple[list["Node"], list[Series]]:
+        """A jaxpr's nodes, in order, and its results."""
+        nodes = []
+
+        def apply(eqn: JaxprEqn, operands: Values) -> list[Series]:
+            nodes.append(self.node(eqn, list(map(self.constant, operands))))
+            return nodes[-1].ys
+
+        return nodes, list(map(self.constant, jaxprs.evaluate(jaxpr, xs, apply)))
+
+
+class Node:
+    """One equation. `extend` needs the operands' coefficients up to the same order."""
+
+    def __init__(
+        self, line: Line, eqn: JaxprEqn, xs: Sequence[Series], values: Values | None
+    ) -> None:
+        self.line, self.eqn, self.xs, self.order = line, eqn, xs, 0
+        self.kind, self.smooth = kinds.kind_of(eqn), kinds.differentiable(eqn)
+        self.operands = [x[0] for x in xs]
+        self._jvp: tuple[list[Node], list[Series | None]] | None = None
+        values = jaxprs.bind(eqn, self.operands) if values is None else values
+        degree = self._degree()
+        self.ys = [
+            Series([y], degree if jaxprs.is_inexact(v.aval) else 0)
+            for y, v in zip(values, eqn.outvars)
+        ]
+
+    def _degree(self) -> float:
+        degrees = [x.degree for x in compact(masked(self.xs, self.smooth))]
+        if self.kind == "constant" or not any(degrees):
+            return 0
+        if self.kind == "linear" or (self.kind == "quotient" and not degrees[1]):
+            return max(degrees)
+        return sum(degrees) if self.kind == "bilinear" else math.inf
+
+    def extend(self, order: int) -> None:
+        """Compute the results' coefficients up to `order`."""
+        if self.order < order and self.kind == "control" and self._degree():
+            for y, known in zip(self.ys, self.line.tangents.loop(self.eqn, self.xs, order)):
+                y.coefficients += [known[k] for k in range(self.order + 1, order + 1)]
+            self.order = order
+        for k in range(self.order + 1, order + 1):
+            degree = self._degree()  # the operands' degrees are better known by now
+            coefficients = (
+                getattr(self, f"_{self.kind}")(k) if k <= degree else [None] * len(self.ys)
+            )
+            for y, coefficient in zip(self.ys, coefficients):
+                y.coefficients.append(coefficient)
+                y.degree = min(y.degree, degree)
+            self.order = k
+
+    def _linear(self, k: int) -> Values:
+        tangents = masked([x[k] for x in self.xs], self.smooth)
+        if not compact(tangents):
+            return [None] * len(self.ys)
+        return self.line.tangents.of(self.eqn, jaxprs.present(tangents))(*self.operands, *tangents)
+
+    def _bilinear(self, k: int) -> Values:
+        first, second = (i for i, smooth in enumerate(self.smooth) if smooth)
+        products = []
+        for j in range(k + 1):
+            operands = list(self.operands)
+            operands[first], operands[second] = self.xs[first][j], self.xs[second][k - j]
+            if operands[first] is not None and operands[second] is not None:
+                products.append(jaxprs.bind(self.eqn, operands))
+        return [add_all(product[i] for product in products) for i in range(len(self.ys))]
+
+    def _quotient(self, k: int) -> Values:
+        """From x = y * divisor."""
+        (x, divisor), (y,) = self.xs, self.ys
+        pairs = [(divisor[j], y[k - j]) for j in range(1, k + 1)]
+        known = add_all(a * b for a, b in pairs if a is not None and b is not None)
+        rest = x[k] if known is None else -known if x[k] is None else x[k] - known
+        return [None if rest is None else rest / divisor[0]]
+
+    def _general(self, k: int) -> Values:
+        if self._jvp is None:
+            live = tuple(smooth and x.degree > 0 for x, smooth in zip(self.xs, self.smooth))
+            jvp = self.line.tangents.of(self.eqn, live)
+            slopes = map(self.line.slope, compact(masked(self.xs, live)))
+            nodes, results = self.line.graph(jvp.jaxpr, [*self.xs, *slopes])
+            self._jvp = nodes, jaxprs.spread(results, jvp.outputs)
+        nodes, slopes_of_ys = self._jvp
+        for node in nodes:
+            node.extend(k - 1)
+        for y, slope in zip(self.ys, slopes_of_ys):
+            y.degree = min(y.degree, 0 if slope is None else slope.degree + 1)
+        return [None if slope is None else scaled(slope[k - 1], 1 / k) for slope in slopes_of_ys]

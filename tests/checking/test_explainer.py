@@ -1,0 +1,48 @@
+import inspect
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import prim
+
+X = jnp.array([2.0, 0.0, 1.0])
+
+
+def test_it_names_the_op_the_line_and_the_entry_inside_jit_and_scan():
+    def step(total, v):
+        return total + jnp.sqrt(v), None
+
+    found = prim.explain(jax.jit(lambda x: jax.lax.scan(step, 0.0, x)[0]), X)
+    assert (found.ok, found.op, found.order, found.entry) == (False, "sqrt", 1, (1,))
+    assert f"test_explainer.py:{inspect.getsourcelines(step)[1] + 1}" in str(found)
+    assert "Remedy" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("f", "op", "order"),
+    [
+        (lambda x: jnp.log(x - 1).sum(), "log", 0),
+        (lambda x: (x**1.5).sum(), "pow", 2),
+        (lambda x: jnp.where(x > 1, jnp.log(x), 0).sum(), "log", 1),
+        (lambda x: jnp.linalg.norm(x - X), "norm", 1),
+        (lambda x: prim.sqrt(x).sum(), "sqrt", 1),
+        (lambda x: jnp.linalg.eigh(jnp.eye(3) + x[1] * jnp.ones((3, 3)))[1].sum(), "eigh", 1),
+        (lambda x: jax.nn.softmax(x + jnp.log(X))[0] + jnp.arcsin(x[2]), "arcsin", 1),
+    ],
+)
+def test_causes(f, op, order):
+    found = prim.explain(f, X, order=2)
+    assert (found.op.replace("asin", "arcsin"), found.order) == (op, order)
+    assert "test_explainer.py" in found.source
+    assert ("repeated eigenvalues" in found.remedy) == (op == "eigh")
+
+
+def test_all_is_finite():
+    assert "All is finite" in str(prim.explain(lambda x: (x**1.5).sum(), X))
+    assert prim.explain(prim.rewrite(lambda x: jnp.where(x > 1, jnp.log(x), 0)), X, order=2).ok
+
+
+def test_an_input_that_is_already_nan():
+    found = prim.explain(lambda p: p["w"].sum(), {"w": X.at[2].set(jnp.nan)})
+    assert (found.op, found.input, found.entry) == (None, "p['w']", (2,))

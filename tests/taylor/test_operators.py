@@ -1,0 +1,108 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from transformations import DERIVATIVES, WRAPPERS, repeat
+
+import prim
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+rng = np.random.default_rng(0)
+K = rng.normal(size=5)
+close = lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-9, atol=1e-12)
+
+
+def wave(x):
+    """Each derivative in x[i] multiplies it by K[i]."""
+    return jnp.exp(x.ravel() @ K[: x.size])
+
+
+def test_partials():
+    indices = [(), (0,), (1, 1), (0, 0, 1), (2, 0, 1), (-1, 0), (0, 1, 0, 1), (1, 1, 1, 2, 2)]
+    x = rng.normal(size=3)
+    close(
+        jax.jit(prim.partials(wave, indices))(x), [wave(x) * K[:3][list(i)].prod() for i in indices]
+    )
+    assert prim.partials(wave, [()])(x) == (wave(x),)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 5])
+def test_biharmonic(size):
+    x = rng.normal(size=size)
+    close(jax.jit(prim.biharmonic(wave))(x), wave(x) * (K[:size] ** 2).sum() ** 2)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize(
+    "weights", [np.array([[1, -2], [0, 3]]), np.zeros((2, 2)), rng.normal(size=(2,) * 4)]
+)
+def test_weights(weights, traced):
+    x, k = rng.normal(size=(2, 2)), K[:4]
+    matrix = weights.reshape(4, 4) if weights.ndim == 4 else np.diag(weights.ravel())
+    both = lambda w: (
+        prim.laplacian(wave, weights=w)(x),
+        *prim.value_grad_laplacian(wave, weights=w)(x),
+    )
+    alone, value, gradient, laplacian = (
+        jax.jit(both)(weights) if traced else jax.jit(lambda: both(weights))()
+    )
+    close([alone, laplacian], [wave(x) * k @ matrix @ k] * 2)
+    close(gradient, value * k.reshape(2, 2))
+
+
+def test_weights_have_a_gradient_at_the_identity():
+    grad = jax.grad(lambda w: prim.laplacian(wave, weights=w)(jnp.zeros(2)))(jnp.eye(2))
+    close(grad, np.outer(K[:2], K[:2]))
+
+
+def test_pytrees_aux_and_further_arguments():
+    def f(x, scale, *, power):
+        return {"each": scale * x**power, "constant": 2.0}, ("label", x.sum())
+
+    x = jnp.array([1.0, 2.0])
+    (value, gradient, laplacian), aux = prim.value_grad_laplacian(f, has_aux=True)(x, 2, power=3)
+    assert aux == ("label", 3) and value["constant"] == 2 and laplacian["constant"] == 0
+    close(gradient["each"], np.diag([6, 24]))
+    close(laplacian["each"], [12, 24])
+    assert gradient["constant"].tolist() == [0, 0]
+    assert prim.derivative(jnp.sin, 0)(1.0) == jnp.sin(1.0)
+
+
+@pytest.mark.parametrize("name", DERIVATIVES | WRAPPERS)
+def test_composes_in_a_parameter(name):
+    net = lambda w: lambda x: jnp.tanh(jnp.tanh(w * x * K[:2] + 1) @ K[2:4])
+    functions = [
+        lambda w, d=d: d(net(w))(0.3)
+        for d in (lambda f: prim.derivative(f, 3), lambda f: repeat(jax.grad, f, 3))
+    ]
+    close(*(jax.jit(jax.grad((DERIVATIVES | WRAPPERS)[name](f)))(0.7) for f in functions))
+
+
+def test_the_gradient_of_a_biharmonic():
+    net = lambda w: lambda x: jnp.tanh(jnp.sin(x @ w) @ w).sum()
+    twice = lambda f: repeat(lambda f: lambda x: jnp.trace(jax.hessian(f)(x)), f, 2)
+    w, x = rng.normal(size=(2, 2)), rng.normal(size=2)
+    close(
+        *(jax.jit(jax.grad(lambda w, op=op: op(net(w))(x)))(w) for op in (prim.biharmonic, twice))
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: prim.derivative(wave, -1), ValueError, "order is -1"),
+        (lambda: prim.derivative(wave, 1.5), TypeError, "order is 1.5.*whole number"),
+        (lambda: prim.derivatives_up_to(wave, 1000), ValueError, "limit, 16"),
+        (lambda: prim.derivative(wave)(1), TypeError, "x is int.*float dtype"),
+        (lambda: prim.derivative(wave)(K), ValueError, r"scalar, but has shape \(5,\).*vmap"),
+        (lambda: prim.partials(wave, [(5,)])(K), ValueError, r"holds \(5,\).*0 to 4"),
+        (lambda: prim.partials(wave, [0, 1]), TypeError, "list of tuples"),
+        (lambda: prim.laplacian(wave, weights=[1, 1])(K), ValueError, r"weights has shape \(2,\)"),
+        (lambda: prim.laplacian(wave, has_aux=True)(K), TypeError, r"Return \(out, aux\)"),
+        (lambda: prim.laplacian(wave)({"x": K}), TypeError, "one array"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
