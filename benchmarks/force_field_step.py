@@ -41,7 +41,10 @@ def torch_step(params: Any, graphs: force_field.Graphs) -> Callable[[], float]:
     params = jax.tree.map(lambda x: tensor(x).requires_grad_(), params)
     optimizer = torch.optim.Adam(jax.tree.leaves(params), 1e-3, fused=True)
     ops = SimpleNamespace(
-        **{name: getattr(torch, name) for name in "add multiply square sqrt exp matmul".split()},
+        **{
+            name: getattr(torch, name)
+            for name in ["add", "multiply", "square", "sqrt", "exp", "matmul"]
+        },
         subtract=lambda x, y: x - (torch.from_numpy(y) if isinstance(y, np.ndarray) else y),
         silu=torch.nn.functional.silu,
         sum=lambda x, axis=None, keepdim=False: x.sum(axis, keepdim),

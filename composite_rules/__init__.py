@@ -3,23 +3,35 @@
 Each file holds the rules for the file of the same name in `prim/ops`.
 """
 
-from composite_rules.activations import *
-from composite_rules.arithmetic import *
-from composite_rules.complex_parts import *
-from composite_rules.creation import *
-from composite_rules.cumulative import *
-from composite_rules.elementary import *
-from composite_rules.factorizations import *
-from composite_rules.gathering import *
-from composite_rules.indexing import *
-from composite_rules.linalg import *
-from composite_rules.losses import *
-from composite_rules.normalization import *
-from composite_rules.rearranging import *
-from composite_rules.reductions import *
-from composite_rules.rounding import *
-from composite_rules.scattering import *
-from composite_rules.shape import *
-from composite_rules.slicing import *
-from composite_rules.sorting import *
-from composite_rules.special import *
+from composite_rules import (
+    activations,
+    arithmetic,
+    complex_parts,
+    creation,
+    cumulative,
+    elementary,
+    factorizations,
+    gathering,
+    indexing,
+    linalg,
+    losses,
+    normalization,
+    rearranging,
+    reductions,
+    rounding,
+    scattering,
+    shape,
+    slicing,
+    sorting,
+    special,
+)
+from prim.core.op import registry as _registry
+
+_RULES = {
+    f"{name}_{role}": rule.function
+    for name, op in _registry().items()
+    for role, rule in op._rules.items()
+    if op._ours
+}
+globals().update(_RULES)
+__all__ = sorted(_RULES)

@@ -51,6 +51,7 @@ class Graphs(NamedTuple):
     energies: Any  # (frames,)
     forces: Any  # (atoms, 3)
     sizes: Any  # (frames,): the number of atoms
+    components: Any  # (): how many force components this graph counts as, in a mean over several
 
 
 class Plain:
@@ -128,7 +129,7 @@ def loss_of(ops: Any, predicted: Any, gradient: Any, graphs: Graphs) -> Any:
     energy = ops.sum(
         ops.square(ops.multiply(ops.subtract(predicted, graphs.energies), 1 / graphs.sizes))
     )
-    force = ops.multiply(force, 1 / (3 * graphs.sizes.sum()))
+    force = ops.multiply(force, 1 / graphs.components)
     return ops.add(force, ops.multiply(energy, ENERGY_WEIGHT / len(graphs.sizes)))
 
 
@@ -139,6 +140,8 @@ def predict(ops: Any, params: Params, graphs: Graphs) -> tuple[Any, Any]:
 
 
 def loss(ops: Any, params: Params, graphs: Graphs) -> Any:
+    if graphs.components.ndim:  # one graph for each device
+        return jax.vmap(partial(loss, ops, params))(graphs).mean()
     return loss_of(ops, *predict(ops, params, graphs), graphs)
 
 
@@ -185,7 +188,8 @@ def labels_of(atoms: ase.Atoms, number: int) -> tuple[float, np.ndarray]:
         value = next((fields[name] for name in names if name in fields), None)
         if value is None or not np.isfinite(np.asarray(value, float)).all():
             raise SystemExit(
-                f"Frame {number} has no finite {names[0]} under any of the names {', '.join(names)}. "
+                f"Frame {number} has no finite {names[0]} under any of the names "
+                f"{', '.join(names)}. "
                 f"Its fields are: {', '.join(fields)}."
             )
         found.append(value)
@@ -224,13 +228,24 @@ class Dataset:
             species[real] = np.searchsorted(self.elements, atoms.numbers)
             receivers[linked], senders[linked] = first + k * n, second + k * n
             shifts[linked] = images @ atoms.cell.array
+        sizes = np.array([len(self.frames[i]) for i in chosen], "float32")
         flat = lambda *arrays: [array.reshape(-1, *array.shape[2:]) for array in arrays]
         return Graphs(
             *flat(positions, species, frame, senders, receivers, shifts),
             self.energies[list(chosen)].astype("float32"),
             *flat(forces),
-            np.array([len(self.frames[i]) for i in chosen], "float32"),
+            sizes,
+            np.asarray(3 * sizes.sum()),
         )
+
+    def sharded_batch(self, chosen: Sequence[int]) -> Graphs:
+        """One graph on each device. All processes choose alike, and each builds its own."""
+        parts = np.reshape(chosen, (jax.process_count(), jax.local_device_count(), -1))
+        share = np.float32(3 * sum(len(self.frames[i]) for i in chosen) / jax.device_count())
+        mine = [self.batch(part)._replace(components=share) for part in parts[jax.process_index()]]
+        sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "data"), jax.P("data"))
+        spread = lambda *arrays: jax.make_array_from_process_local_data(sharding, np.stack(arrays))
+        return jax.tree.map(spread, *mine)
 
 
 _predict = jax.jit(partial(predict, prim))
@@ -251,17 +266,26 @@ def cross_check(params: Params, graphs: Graphs) -> float:
     return float(np.abs(ours - theirs).max() / np.abs(theirs).max())
 
 
-def train(params: Params, data: Dataset, steps: int, size: int, seed: int = 0) -> Params:
+def train(
+    params: Params, data: Dataset, steps: int, size: int, seed: int = 0, quiet: bool = False
+) -> Params:
     schedule = optax.cosine_decay_schedule(5e-3, steps, alpha=0.01)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule))
     step, state = jax.jit(training_step(prim, optimizer)), optimizer.init(params)
-    rng = np.random.default_rng(seed)
-    for i in (progress := trange(steps, desc="Training", unit="step", mininterval=0.5)):
-        graphs = data.batch(rng.choice(data.train, size, replace=False).tolist())
+    rng, batch = (
+        np.random.default_rng(seed),
+        data.sharded_batch if jax.device_count() > 1 else data.batch,
+    )
+    state = jax.device_get(state)
+    for i in (
+        progress := trange(steps, desc="Training", unit="step", mininterval=0.5, disable=quiet)
+    ):
+        graphs = batch(rng.choice(data.train, size, replace=False).tolist())
         params, state, value = step(params, state, graphs)
         if i % 20 == 0:
             progress.set_postfix(loss=f"{value:.2e}", refresh=False)
-    return params
+    print(f"The last step's loss is {value:.6e}")
+    return jax.device_get(params)
 
 
 def positive(text: str) -> int:
@@ -279,7 +303,12 @@ def main(argv: Sequence[str] | None = None) -> tuple[float, float]:
     parser.add_argument("--steps", type=positive, default=1500, help="training steps (1500)")
     parser.add_argument("--batch", type=positive, help="frames in a step (16, or fewer if large)")
     parser.add_argument("--frames", type=positive, default=400, help="frames to make (400)")
+    parser.add_argument("--coordinator", metavar="HOST:PORT", help="train across processes")
+    parser.add_argument("--processes", type=positive, help="their number, unless a scheduler says")
+    parser.add_argument("--process-id", type=int, help="this one's, from 0")
     options, start = parser.parse_args(argv), time.perf_counter()
+    if options.coordinator:
+        jax.distributed.initialize(options.coordinator, options.processes, options.process_id)
 
     print(
         f"Reading {options.path}" if options.path else "Labelling copper clusters with EMT",
@@ -289,6 +318,12 @@ def main(argv: Sequence[str] | None = None) -> tuple[float, float]:
         read_frames(options.path) if options.path else copper_frames(max(options.frames, 2))
     )
     size = min(options.batch or int(np.clip(8192 // data.most_edges, 1, 16)), len(data.train))
+    devices = jax.device_count()
+    if len(data.train) < devices:
+        raise SystemExit(
+            f"{len(data.train)} frames cannot be shared by {devices} devices. Give more."
+        )
+    size = max(size - size % devices, devices)
     print(f"{len(data.train)} frames to train on, {len(data.test)} held out, {size} in a step")
 
     params = initial_params(len(data.elements))
@@ -298,7 +333,9 @@ def main(argv: Sequence[str] | None = None) -> tuple[float, float]:
         raise SystemExit("That is more than float32 rounding explains.")
 
     before = force_error(params, data, size)
-    after = force_error(train(params, data, options.steps, size), data, size)
+    after = force_error(
+        train(params, data, options.steps, size, quiet=jax.process_index() > 0), data, size
+    )
     print(f"Held-out force error: {before:.4f} eV/Å untrained, {after:.4f} eV/Å trained")
     print(f"That is {before / after:.1f} times lower, in {time.perf_counter() - start:.0f} s")
     return before, after

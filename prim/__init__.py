@@ -22,4 +22,11 @@ from prim.taylor.operators import (
 )
 from prim.taylor.tiles import batch_mean
 
+__all__ = [
+    *sorted(name for name, declared in registry().items() if declared._ours),
+    *"Explanation Op Program Report RuleError append_backward batch_mean biharmonic check".split(),
+    *"decompose derivative derivatives_up_to explain gradients laplacian make_program op".split(),
+    *"partials registry rewrite value_grad_laplacian with_bounds_checks".split(),
+]
+
 __version__ = "0.1.0"

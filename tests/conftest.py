@@ -9,6 +9,8 @@ import jax  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
+jax.config.update("jax_num_cpu_devices", 8)
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -1,3 +1,9 @@
+import os
+import re
+import socket
+import subprocess
+import sys
+
 import ase.io
 import force_field
 import numpy as np
@@ -7,7 +13,7 @@ from ase.calculators.emt import EMT
 
 
 def test_training_lowers_the_held_out_force_error_fivefold():
-    before, after = force_field.main(["--frames", "60", "--steps", "250", "--batch", "4"])
+    before, after = force_field.main(["--frames", "60", "--steps", "250", "--batch", "8"])
     assert after < before / 5
 
 
@@ -39,3 +45,35 @@ def test_a_file_without_labels_is_refused(tmp_path):
         force_field.main([str(tmp_path / "bare.xyz")])
     with pytest.raises(SystemExit, match="cannot read"):
         force_field.main([str(tmp_path / "missing.xyz")])
+
+
+def test_two_processes_get_the_loss_of_one():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [
+        sys.executable,
+        force_field.__file__,
+        "--frames",
+        "10",
+        "--steps",
+        "3",
+        "--batch",
+        "4",
+    ]
+    shared = ["--coordinator", coordinator, "--processes", "2", "--process-id"]
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+    }
+    runs = [
+        subprocess.Popen(command + more, stdout=subprocess.PIPE, text=True, env=environment)
+        for more in ([], [*shared, "0"], [*shared, "1"])
+    ]
+    try:
+        printed = [run.communicate(timeout=300)[0] for run in runs]
+    finally:
+        for run in runs:
+            run.kill()
+    losses = [float(re.search(r"loss is (\S+)", text)[1]) for text in printed]
+    np.testing.assert_allclose(losses[1:], losses[0], rtol=1e-4)

@@ -132,7 +132,7 @@ def _blamed(op: Op | None, rows: list[Row]) -> list[Row]:
 
 
 def _ops_inside(f: Subject, order: int) -> list[Subject]:
-    """The ops with rules that f and its derivatives call, each at its first arguments. Users' first."""
+    """The ops that f and its derivatives call, at their first arguments: the user's, if any."""
     found: dict[Site, Values] = {}
 
     def keep(call: Call, *operands: Any) -> None:

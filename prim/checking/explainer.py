@@ -13,26 +13,12 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from prim.checking import derivatives
+from prim.checking.remedies import remedy_for
 from prim.checking.subject import Subject
 from prim.core import jaxprs, walker
 from prim.core.jaxprs import Values
 from prim.rewriting.structure import body_of, is_elementwise, name_of, smooth_variables
 
-_DISCARDED = "If a where, an index or a mask discards that entry, prim.rewrite(f) mends this."
-_REMEDIES = {
-    "sqrt rsqrt cbrt": f"Its slope is infinite at 0, and it is NaN below. {_DISCARDED} Otherwise add a small number to its argument.",
-    "log log1p log2 xlogy logit": f"Its argument is at or past the edge of its domain. {_DISCARDED} Otherwise work in log space, with log_softmax or logsumexp.",
-    "norm std hypot abs atan2": f"It has a kink at 0. {_DISCARDED} So it does for an even power of a norm. Otherwise keep its argument away from 0.",
-    "div divide reciprocal integer_pow": f"It divides by 0, or by a number too small for the dtype. {_DISCARDED} Otherwise add a small number to the divisor.",
-    "pow": "Its base is 0 or negative. prim.rewrite(f) mends whole powers, and entries that are discarded.",
-    "exp expm1 sinh cosh": f"It overflows. {_DISCARDED} Otherwise subtract the maximum first, or use softplus or logsumexp.",
-    "asin acos atanh acosh erf_inv arcsin arccos arctanh arccosh": f"Its argument is at or past 1 or -1. {_DISCARDED} Otherwise clip it inside the domain, or use atan2 for an angle.",
-    "eig eigh eigvalsh eigvals svd": "It has repeated eigenvalues or singular values, where the vectors have no derivative. prim.rewrite cannot mend that: use traces and determinants of the matrix, or split the values with a small perturbation.",
-    "det": "The matrix is singular. prim.rewrite(f) mends this.",
-    "slogdet inv solve lu cholesky qr triangular_solve": "The matrix is singular, or not positive definite. Add a small multiple of the identity.",
-    "logsumexp logsumexp_impl logaddexp softmax": "All its logits are -inf. prim.rewrite(f) mends logsumexp and logaddexp; for softmax, leave one entry unmasked.",
-}  # fmt: skip
-_USUAL = f"{_DISCARDED} Otherwise keep its operands finite and inside its domain, or use float64."
 _MOST_SUSPECTS = 12  # each takes one more run of f to rule out
 
 
@@ -139,7 +125,7 @@ def _derivative(f: Callable[[Sequence[Any]], Values], inputs: Values, order: int
 def _with_leaves(
     jaxpr: ClosedJaxpr, change: Callable[[JaxprEqn, Values, Any], Values | None]
 ) -> Any:
-    """The jaxpr as a function, with `change(eqn, operands, smooth ones)` for all but control flow."""
+    """The jaxpr as a function, with `change(eqn, operands, smooth)` for all but control flow."""
 
     def run(jaxpr: ClosedJaxpr, args: Sequence[Any]) -> Values:
         smooth = smooth_variables(jaxpr)
@@ -242,7 +228,7 @@ def _explained(
             return Explanation(
                 False, order, **place, detail=f"{given[0]} is not finite as given.", remedy=remedy
             )
-        detail = "No op makes a NaN by itself: a constant is not finite, or a product of slopes overflows."
+        detail = "No op is at fault: a constant is not finite, or a product of slopes overflows."
         return Explanation(
             False, order, **place, detail=detail, remedy="Rescale f, or use float64."
         )
@@ -255,6 +241,5 @@ def _explained(
     else:
         detail = f"{name} is given {', '.join(np.array2string(x, threshold=12) for x in operands)}."
     place = place or {"input": f"the operand of {name}", "entry": _first(bad) if bad.ndim else ()}
-    remedy = next((text for names, text in _REMEDIES.items() if name in names.split()), _USUAL)
     source = source_info_util.summarize(eqn.source_info)
-    return Explanation(False, order, name, source, **place, detail=detail, remedy=remedy)
+    return Explanation(False, order, name, source, **place, detail=detail, remedy=remedy_for(name))

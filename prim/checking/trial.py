@@ -122,10 +122,10 @@ class Trial:
         return next((k for k in range(1, self.order) if raises(k)), self.order)
 
     def _reverse_differences(self) -> Iterator[Row]:
-        """Order k is the derivative of order k - 1 along the direction, since Hessians are symmetric."""
+        """Order k is the slope of order k - 1 along the direction, as Hessians are symmetric."""
         yield self._row("rev", 1, DIFFERENCES, **self._gradient_by_differences())
         if self.order > 1:
-            lower = lambda point: sum(self._reverse(point, self.direction)[:-1], [])
+            lower = lambda point: jax.tree.leaves(self._reverse(point, self.direction)[:-1])
             expected, bounds = central(lower, self.point, self.direction, self.eps)
             size = len(self.point)
             for k in range(2, self.order + 1):
@@ -185,7 +185,7 @@ class Trial:
             if self.eps > _EPS:
                 yield from self._no_differences("fwd")
                 return
-            lower = lambda xs: sum(ours(xs, direction)[:-1], [])
+            lower = lambda xs: jax.tree.leaves(ours(xs, direction)[:-1])
             expected, bounds = central(lower, self.inputs, direction, self.eps)
             size = len(self.out_names)
             for k in range(1, self.order + 1):

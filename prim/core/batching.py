@@ -17,7 +17,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, unmapped_aval
 from jax.interpreters import batching
 
-from prim.core import autodiff, jaxprs
+from prim.core import autodiff, compat, jaxprs
 from prim.core.compat import Aval
 from prim.core.jaxprs import Mask, Traced, Values, compact, masked, spread
 from prim.core.linearity import is_linear
@@ -138,7 +138,10 @@ def _map_jaxpr(
         return _sum(value) if any(jaxprs.among([atom], varies)) else _times(value, axis.size)
 
     for eqn, moving, way, totalled, stored in reversed(steps):
-        results = way(eqn, axis, list(map(read, eqn.invars, totalled)), moving)
+        run = lambda *xs, eqn=eqn, way=way, moving=moving: way(eqn, axis, list(xs), moving)
+        if axis.mesh_axis is not None and way in (_contract, _scatter_all, _transposed_twice):
+            run = compat.with_automatic_axes(run, [var.aval for var in eqn.outvars])
+        results = run(*map(read, eqn.invars, totalled))
         for var, result, is_total in zip(eqn.outvars, results, stored):
             (totals if is_total else values)[var] = result
 
@@ -171,6 +174,9 @@ def _each(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
     if call_of(eqn):
         return _call(eqn, axis, xs, moving, (False,) * len(eqn.outvars))
     in_axes = [0 if batched else None for batched in moving]
+    if axis.mesh_axis is not None and eqn.primitive.name.startswith(("gather", "scatter")):
+        indexed = jax.vmap(lambda *xs: [eqn.primitive.bind(*xs, **eqn.params)], in_axes)
+        return compat.with_automatic_axes(indexed, [axis.widen(eqn.outvars[0].aval)])(*xs)
     return jax.vmap(lambda xs: jaxprs.bind(eqn, xs), (in_axes,))(xs)
 
 
@@ -190,8 +196,9 @@ def _call(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask, summed: Mask) -> 
 def _contract(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
     """A sum of matrix products is one product that also contracts the examples."""
     contracted, paired = eqn.params["dimension_numbers"]
-    numbers = (tuple((0, *_shift(dims)) for dims in contracted), tuple(map(_shift, paired)))
-    return jaxprs.bind(eqn.replace(params={**eqn.params, "dimension_numbers": numbers}), xs)
+    numbers: Any = (tuple((0, *_shift(dims)) for dims in contracted), tuple(map(_shift, paired)))
+    options = {name: eqn.params[name] for name in ("precision", "preferred_element_type")}
+    return [lax.dot_general(xs[0], xs[1], numbers, **options)]
 
 
 def _scatter_all(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr
 
-from prim.core import autodiff, jaxprs, results, templates
+from prim.core import autodiff, compat, jaxprs, results, templates
 from prim.core.compat import Aval, Settings
 from prim.core.errors import RuleError
 from prim.core.jaxprs import Mask, Traced, Values, compact, masked, present, spread
@@ -40,7 +40,7 @@ class Site:
         keys = [key for name in op._signature.names for key in self.keys(name)]
         self.avals: dict[Key, Aval] = dict(zip(keys, avals, strict=True))
         with settings.entered():
-            body = jaxprs.trace(self._forward, avals).jaxpr
+            body = self._trace_forward(avals)
         self.avals.update(zip(self.keys("out"), body.out_avals))
         for name in (*op._signature.wrt, "out"):
             self.templates[cotangent_name(name)] = self.templates[name]
@@ -65,10 +65,25 @@ class Site:
         remaining = iter(arrays)
         return {n: templates.fill(self.templates[n], remaining) for n in self.op._signature.names}
 
+    def _trace_forward(self, avals: Sequence[Aval]) -> ClosedJaxpr:
+        try:
+            return jaxprs.trace(self._forward, avals).jaxpr
+        except Exception:
+            if not any(map(compat.is_split, avals)):
+                raise
+        # JAX may have wanted an `out_sharding`, which ops do not take. Any other error comes again.
+        outs = jaxprs.trace(self._forward, list(map(compat.unsplit, avals))).jaxpr.out_avals
+        forward = compat.with_automatic_axes(
+            self._forward, [compat.split_like(a, avals) for a in outs]
+        )
+        return jaxprs.trace(forward, avals).jaxpr
+
     def _forward(self, *arrays: Any) -> Values:
         outs: Values = []
         self.templates["out"] = templates.split(self.op._compute(self.arguments(arrays)), outs)
-        return outs
+        # JAX 0.10 forgets that a sort's indices vary in shard_map, and then gets gradients wrong.
+        varying = compat.varying_axes(jax.typeof(arrays[0])) if arrays else frozenset()
+        return [compat.vary(out, varying) for out in outs]
 
     def apply_rule(
         self, role: str, known: dict[Key, Any], wanted: tuple[Key, ...]
@@ -88,6 +103,8 @@ class Site:
         self, role: str, keys: tuple[Key, ...], wanted: tuple[Key, ...]
     ) -> "Application":
         run = partial(self._run_rule, role, keys, wanted)
+        if any(map(compat.is_split, self.avals.values())):
+            run = compat.with_automatic_axes(run, [self.avals[key] for key in wanted])
         traced = self.forward.trace(run, [self.avals[key] for key in keys]).without_zeros()
         return Application(self, role, keys, compact(masked(wanted, traced.outputs)), traced.jaxpr)
 
@@ -127,7 +144,8 @@ class Site:
             "out",
         ):  # one not kept does not reach a wanted result
             stand_ins = [self.avals[key] for key in self.keys(name)]
-            arrays = [autodiff.zeros(a) if x is None else x for x, a in zip(arrays, stand_ins)]
+            zeros = lambda a: compat.vary(jnp.zeros(a.shape, a.dtype), compat.varying_axes(a))
+            arrays = [zeros(a) if x is None else x for x, a in zip(arrays, stand_ins)]
             return templates.fill(self.templates[name], arrays)
         if not compact(arrays):
             return None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, mapped_aval
+from jax.sharding import PartitionSpec
 
 Aval = Any  # a jax.core.ShapedArray: a shape, a dtype and a sharding
 
@@ -94,6 +95,52 @@ def vary(x: Any, axes: frozenset[Any]) -> Any:
     return jax.lax.pcast(x, lacking, to="varying") if lacking else x
 
 
+def is_split(aval: Aval) -> bool:
+    """Whether a type says that the value is sharded, as it does on a mesh with explicit axes."""
+    return any(axis is not None for axis in aval.sharding.spec)
+
+
+def with_automatic_axes(f: Any, out_avals: Sequence[Aval]) -> Any:
+    """f, with the compiler choosing the shardings inside it, for results of the given types.
+
+    With explicit axes, JAX wants an `out_sharding` for a contraction, a gather or a scatter.
+    """
+    specs = [aval.sharding.spec for aval in out_avals]
+
+    def run(*xs: Any) -> list[Any]:
+        found: list[bool] = []
+
+        def filled(*xs: Any) -> list[Any]:
+            outs = f(*xs)
+            found.extend(out is not None for out in outs)
+            return [
+                jax.numpy.zeros(a.shape, a.dtype) if y is None else y
+                for y, a in zip(outs, out_avals)
+            ]
+
+        outs = jax.sharding.auto_axes(filled, out_sharding=specs)(*xs)
+        return [out if is_found else None for out, is_found in zip(outs, found)]
+
+    return run
+
+
+def unsplit(aval: Aval) -> Aval:
+    return aval.update(sharding=aval.sharding.update(spec=PartitionSpec(*[None] * aval.ndim)))
+
+
+def split_like(aval: Aval, operands: Sequence[Aval]) -> Aval:
+    """A result's type, with each axis sharded as an operand's axis of the same size is."""
+    sharded = [(n, axis) for a in operands for n, axis in zip(a.shape, a.sharding.spec) if axis]
+    spec: list[Any] = []
+    for size in aval.shape:
+        spec.append(next((axis for n, axis in sharded if n == size and axis not in spec), None))
+    return aval.update(
+        sharding=operands[0].sharding.update(
+            mesh=jax.sharding.get_abstract_mesh(), spec=PartitionSpec(*spec)
+        )
+    )
+
+
 def rebuild_region(eqn: JaxprEqn, body: Any) -> Any:
     """The `checkpoint` or `shard_map` that made an equation, around another function."""
     params = eqn.params
@@ -104,7 +151,7 @@ def rebuild_region(eqn: JaxprEqn, body: Any) -> Any:
         mesh=params["mesh"],
         in_specs=tuple(params["in_specs"]),
         out_specs=tuple(params["out_specs"]),
-        axis_names=params.get("newly_manual_axes", params.get("manual_axes")),
+        axis_names=params["newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"],
         check_vma=params["check_vma"],
     )
 

@@ -229,7 +229,7 @@ class Traced:
 
 def trace(f: Callable[..., Sequence[Any]], avals: Sequence[Aval | None]) -> Traced:
     """Trace f to a flat jaxpr with no dead code."""
-    inputs, outputs = present(avals), []
+    inputs, outputs = present(avals), list[bool]()
 
     def traced(*args: Any) -> Values:
         results = f(*spread(args, inputs))

@@ -64,6 +64,16 @@ class Op:
     def __repr__(self) -> str:
         return f"<op {self.name}({', '.join(self._signature.names)})>"
 
+    def _repr_markdown_(self) -> str:
+        lines = [f"**op** `{self.name}({', '.join(self._signature.names)})`", ""]
+        lines.append(f"- differentiable in: {listing(f'`{name}`' for name in self.wrt)}")
+        for role, rule in self._rules.items():
+            lines.append(
+                f"- {role.replace('_', '-')} rule: "
+                f"`{_name_of(rule.function)}({', '.join(rule.needs)})`"
+            )
+        return "\n".join(lines)
+
     def __reduce__(self) -> str:
         return self.__qualname__
 
@@ -91,7 +101,8 @@ class Op:
     def _declare(self, role: str, rule: Function) -> Function:
         if role in self._rules:
             raise RuleError(
-                f"{self.name} already has the {role} rule {_name_of(self._rules[role].function)!r}, "
+                f"{self.name} already has the {role} rule "
+                f"{_name_of(self._rules[role].function)!r}, "
                 f"so {_name_of(rule)!r} cannot be one. To replace a rule, declare the op again."
             )
         self._rules[role] = self._signature.rule(rule, role, self._rules.get("grad"))

@@ -17,6 +17,7 @@ from jax.interpreters import ad, mlir
 from prim.core import autodiff, jaxprs
 from prim.core.compat import Aval, Settings
 from prim.core.jaxprs import Mask, Traced, Values
+from prim.core.products import bind_flattened
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -113,7 +114,7 @@ class Call:
 
     def run(self, *xs: Any) -> Values:
         with self.settings.entered():
-            return jaxprs.evaluate(self.flat(), xs)
+            return jaxprs.evaluate(self.flat(), xs, bind_flattened)
 
     @memoized
     def compiled(self) -> Callable[..., Values]:

@@ -89,7 +89,7 @@ def conform(
 
     Broadcasting is undone only where the op can have done it, so a wrong shape is still an error.
     """
-    if not templates.is_dynamic(type(cotangent)):
+    if not templates.is_dynamic(cotangent):
         raise RuleError(
             f"{rule_name} returned a {type(cotangent).__name__} for {name}. "
             "Return an array, or None for a zero."

@@ -18,9 +18,14 @@ class NotStatic(Exception):
     """A value that has to be known while tracing is a tracer, or cannot be hashed."""
 
 
+def is_dynamic(leaf: Any) -> bool:
+    """Whether a leaf is traced: an array or a number, but not an enum or the like."""
+    kind: Any = type(leaf)
+    return _is_dynamic_type(kind)
+
+
 @cache
-def is_dynamic(kind: type) -> bool:
-    """Whether leaves of this type are traced. Subclasses of `int`, such as enums, are not."""
+def _is_dynamic_type(kind: Any) -> bool:
     arrays = (jax.Array, jax.core.Tracer, np.ndarray, np.number, np.bool_)
     if kind in (int, float, complex, bool) or issubclass(kind, arrays):
         return True
@@ -31,12 +36,12 @@ def is_dynamic(kind: type) -> bool:
 
 def split(value: Any, arrays: list[Any]) -> Template:
     """The template of a pytree. Its numbers and arrays are appended to `arrays`."""
-    if is_dynamic(type(value)):
+    if is_dynamic(value):
         arrays.append(value)
         return ARRAY
     leaves, tree = jax.tree.flatten(value)
-    arrays.extend(leaf for leaf in leaves if is_dynamic(type(leaf)))
-    return tree, tuple(None if is_dynamic(type(leaf)) else _freeze(leaf) for leaf in leaves)
+    arrays.extend(leaf for leaf in leaves if is_dynamic(leaf))
+    return tree, tuple(None if is_dynamic(leaf) else _freeze(leaf) for leaf in leaves)
 
 
 def static(value: Any) -> Template:

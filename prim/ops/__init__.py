@@ -20,3 +20,6 @@ from prim.ops.shape import *
 from prim.ops.slicing import *
 from prim.ops.sorting import *
 from prim.ops.special import *
+
+# Star imports from here take the ops, and not the modules that hold them.
+__all__ = [name for name, value in list(globals().items()) if callable(value)]

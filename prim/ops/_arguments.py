@@ -16,9 +16,9 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
-def integer(op: str, name: str, value: Any) -> int:
+def integer(op: str, name: str, value: Any) -> Any:
     """A whole number, which may be a symbolic size."""
-    if jax.export.is_symbolic_dim(value):
+    if type(value) is int or jax.export.is_symbolic_dim(value):
         return value
     try:
         return operator.index(value)
@@ -74,4 +74,6 @@ def stored_as(op: str, name: str, value: Array, x: Array) -> Array:
             f"{op}: {name} is {describe(value)}, which x, a {describe(x)}, cannot hold. "
             f"Cast x or {name} first."
         )
-    return value.astype(x.dtype)
+    return (
+        value if jax.typeof(value).weak_type and value.dtype == x.dtype else value.astype(x.dtype)
+    )

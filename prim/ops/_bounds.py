@@ -27,11 +27,14 @@ def concrete_index(op: str, name: str, index: Any, size: Any, legal: bool, remed
 
     `legal` says that indices out of range were asked for.
     """
-    if not is_traced(index):
+    if is_traced(index):
+        is_integer = jnp.issubdtype(index.dtype, jnp.integer)
+    else:
         values = np.asarray(index)
         if values.size == 0 and values.dtype.kind == "f":  # NumPy makes floats of an empty list
             return values.astype(np.int32)
-    if not jnp.issubdtype(index.dtype if hasattr(index, "dtype") else values.dtype, jnp.integer):
+        is_integer = values.dtype.kind in "iu"
+    if not is_integer:
         raise TypeError(
             f"{op}: {name} must hold integers, but is {describe(index)}. Cast it with .astype(int)."
         )
@@ -74,8 +77,14 @@ def _in_range(index: Array, limit: tuple[str, str, int, str]) -> Array:
 
 
 def _raise_if_outside(index: np.ndarray, op: str, name: str, size: int, remedy: str) -> None:
-    if index.size and not -size <= int(index.min()) <= int(index.max()) < size:
-        worst = int(index.max()) if int(index.max()) >= size else int(index.min())
+    if not index.size:
+        return
+    if index.size <= 64:  # NumPy's reductions take microseconds to start
+        lowest, highest = min(entries := index.ravel().tolist()), max(entries)
+    else:
+        lowest, highest = int(index.min()), int(index.max())
+    if lowest < -size or highest >= size:
+        worst = highest if highest >= size else lowest
         valid = f"Use indices from {-size} to {size - 1}." if size else "The axis is empty."
         raise IndexError(
             f"{op}: {name} holds {worst}, which is out of range for an axis of size {size}. "

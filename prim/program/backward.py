@@ -33,7 +33,8 @@ def append_backward(
     outs = checked("append_backward", p).jaxpr.out_avals
     if len(outs) != 1 or outs[0].size != 1 or outs[0].dtype.kind == "c":
         raise ValueError(
-            f"append_backward: the loss must be one real scalar, but {p.name} returns {describe(outs)}. "
+            f"append_backward: the loss must be one real scalar, but {p.name} returns "
+            f"{describe(outs)}. "
             "Reduce it with prim.sum or prim.mean, or use prim.gradients, which takes any outputs."
         )
     by_name = parameter_list is not None
@@ -75,7 +76,7 @@ def _seeds(p: Program, given: Any) -> Values:
     if is_flat and all(s is None or np.shape(as_array(s)) == a.shape for s, a in zip(given, avals)):
         seeds = list(given)
     elif given is not None:
-        if len(avals) == 1 and templates.is_dynamic(type(given)):
+        if len(avals) == 1 and templates.is_dynamic(given):
             places = 0
         try:
             is_none = lambda place: place is None
@@ -93,7 +94,8 @@ def _seeds(p: Program, given: Any) -> Values:
     for name, seed, aval in zip(names, seeds, avals):
         if seed is not None and np.shape(seed) != aval.shape:
             raise ValueError(
-                f"gradients: target_gradients has shape {np.shape(seed)} for {name}. The outputs are {takes}."
+                f"gradients: target_gradients has shape {np.shape(seed)} for {name}. "
+                f"The outputs are {takes}."
             )
     return seeds
 

@@ -19,6 +19,31 @@ from prim.rewriting.structure import body_of, name_of
 # handling around it, and reads better whole. All else decomposes into these and JAX's primitives.
 BASE_OPS = frozenset({"full", "scale", "index_add", "index_select"})
 
+# The JAX primitives that every op and rule of ours comes down to, at any order.
+BASE_PRIMITIVES = frozenset(
+    (
+        # arithmetic, comparisons and logic
+        "add add_any sub neg mul div rem square integer_pow abs sign floor ceil round max min "
+        "eq ne lt le gt ge is_finite and or not select_n complex real imag conj "
+        # each elementary function, for its own op
+        "exp expm1 log log1p logistic pow sqrt rsqrt sin cos tan asin acos atan atan2 sinh cosh "
+        "tanh asinh acosh atanh erf erfc erf_inv lgamma digamma "
+        # moving entries
+        "broadcast_in_dim reshape squeeze transpose rev slice split concatenate stack pad iota "
+        "convert_element_type stop_gradient gather scatter scatter-add scatter-mul scatter-max "
+        "scatter-min dynamic_update_slice "
+        # reducing and ordering
+        "dot_general reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or cumsum "
+        "cumprod cummax cummin sort top_k "
+        # det, slogdet and solve
+        "lu triangular_solve svd cond scan while platform_index "
+        # dropout's random bits, and how JAX wraps its own functions
+        "random_wrap random_bits shift_right_logical shift_right_arithmetic bitcast_convert_type "
+        "jit custom_jvp_call "
+        "call_hi_primitive"
+    ).split()
+)
+
 
 def decompose(p: Program, blacklist: Iterable[str] = (), whitelist: Iterable[str] = ()) -> Program:
     """The same Program in simpler ops, with no repeated subexpression and no dead code.
@@ -73,7 +98,8 @@ def _names(p: Program, argument: str, given: Any) -> set[str]:
             if name not in inside:
                 raise ValueError(
                     f"decompose: {argument} names {name!r}, which is not an op or a rule. "
-                    f"Choose from prim.registry(), or from this program's: {listing(dict.fromkeys(p.op_names))}."
+                    "Choose from prim.registry(), or from this program's: "
+                    f"{listing(dict.fromkeys(p.op_names))}."
                 )
     return set(names)
 

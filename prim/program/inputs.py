@@ -16,7 +16,7 @@ Path = tuple[str, ...]
 
 
 def is_input(leaf: Any) -> bool:
-    return isinstance(leaf, jax.ShapeDtypeStruct) or templates.is_dynamic(type(leaf))
+    return isinstance(leaf, jax.ShapeDtypeStruct) or templates.is_dynamic(leaf)
 
 
 def _path(name: str) -> Path:
@@ -29,6 +29,7 @@ class Inputs:
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.parameters = list(arguments)
+        self.tree: Any
         paths, self.tree = jax.tree.flatten_with_path(list(arguments.values()))
         self.mask = [is_input(leaf) for _, leaf in paths]
         self.fixed = [None if is_input(leaf) else leaf for _, leaf in paths]
@@ -59,7 +60,8 @@ class Inputs:
             if not isinstance(name, str) or _path(name) not in self._places:
                 valid = listing(dict.fromkeys([*self.parameters, *self.names]))
                 raise ValueError(
-                    f"{function}: {argument} names {describe(name)}, which is not an input. Choose from: {valid}."
+                    f"{function}: {argument} names {describe(name)}, which is not an input. "
+                    f"Choose from: {valid}."
                 )
         return {name: self._places[_path(name)] for name in names}
 
@@ -83,7 +85,8 @@ class Inputs:
         for leaf, is_array, fixed in zip(leaves, self.mask, self.fixed):
             if not is_array and leaf is not fixed and (is_input(leaf) or leaf != fixed):
                 raise ValueError(
-                    f"{program}: it was made for {fixed!r}, but got {describe(leaf)}. Make it again."
+                    f"{program}: it was made for {fixed!r}, but got {describe(leaf)}. "
+                    "Make it again."
                 )
         arrays = [as_array(leaf) for leaf, is_array in zip(leaves, self.mask) if is_array]
         return [_fitted(program, takes, *item) for item in zip(self.names, arrays, avals)]

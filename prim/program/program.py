@@ -144,6 +144,7 @@ def make_program(f: Callable[..., Any], *args: Any) -> Program:
 def checked(function: str, p: Any) -> Program:
     if not isinstance(p, Program):
         raise TypeError(
-            f"{function}: p is a {type(p).__name__}, not a Program. Make one with prim.make_program."
+            f"{function}: p is a {type(p).__name__}, not a Program. "
+            "Make one with prim.make_program."
         )
     return p

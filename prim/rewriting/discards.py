@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from prim.core import jaxprs
+from prim.core import autodiff, jaxprs
 from prim.core.linearity import JOINTLY_LINEAR
 from prim.core.results import unbroadcast
 from prim.rewriting.structure import MOVES, is_elementwise, mixed_axes, name_of, smooth_variables
@@ -128,10 +128,10 @@ class Discards:
 def _transposed(eqn: JaxprEqn, i: int, outs: list[Any], value: Callable[[Any], Any]) -> Any:
     """Entries move forwards as masks move backwards."""
     data = range(len(eqn.invars))[JOINTLY_LINEAR[name_of(eqn)]]
-    zeros = lambda atom: jnp.zeros(atom.aval.shape, atom.aval.dtype)
+    zeros = lambda atom: autodiff.zeros(atom.aval)
     xs = [zeros(atom) if j in data else value(atom) for j, atom in enumerate(eqn.invars)]
     _, pullback = jax.vjp(lambda x: jaxprs.bind(eqn, [*xs[:i], x, *xs[i + 1 :]]), xs[i])
-    return pullback([out.astype(var.aval.dtype) for out, var in zip(outs, eqn.outvars)])[0] != 0
+    return pullback([jnp.where(out, 1, zeros(var)) for out, var in zip(outs, eqn.outvars)])[0] != 0
 
 
 def _contracted(eqn: JaxprEqn, i: int, out: Any) -> Any:

@@ -117,15 +117,8 @@ def _two_norm_axes(eqn: JaxprEqn) -> tuple[int, ...] | None:
         return None
     if op_of(eqn) is ops.norm:
         inner: Any = unmapped(eqn.params["call"])
-        axes = mixed_axes(eqn)
-        is_vector_norm = axes is not None and (
-            len(axes) == 1 or inner.site.arguments([None])["axis"] is None
-        )
-        return (
-            tuple(axes)
-            if is_vector_norm and inner.site.arguments([None])["p"] in (2, None, "fro")
-            else None
-        )  # type: ignore[arg-type]
+        axes, is_euclidean = mixed_axes(eqn), inner.site.arguments([None])["p"] in (2, None, "fro")
+        return tuple(axes) if axes is not None and is_euclidean else None
     if name_of(eqn) == "norm" and library.op_for(eqn):
         eqns = {inner.primitive.name: inner for inner in jaxprs.inline(body_of(eqn)).eqns}
         return eqns["reduce_sum"].params["axes"] if "sqrt" in eqns else None

@@ -103,8 +103,7 @@ def _run(jaxpr: ClosedJaxpr, plan: Discards, args: Any) -> Values:
 
 def _gate(kept: Any, x: Any) -> Any:
     """x, with no derivative passing in either direction where it is not kept."""
-    x = jnp.broadcast_to(x, kept.shape)
-    return lax.select(kept, x, lax.stop_gradient(x))
+    return jnp.where(kept, x, lax.stop_gradient(x))
 
 
 def _shield(eqn: JaxprEqn, xs: Values, plan: Discards, value: Any) -> Values:

@@ -97,7 +97,7 @@ def _moved(eqn: JaxprEqn, xs: Operands, count: int, known: Callable[[Any], Any])
     data = range(len(xs))[JOINTLY_LINEAR[eqn.primitive.name]]
     operands = []
     for i, (x, atom) in enumerate(zip(xs, eqn.invars)):
-        slots = x.slots if isinstance(x, Jet) else np.int32(count)
+        slots: Any = x.slots if isinstance(x, Jet) else np.int32(count)
         operands.append(
             np.broadcast_to(slots, (size, *atom.aval.shape)) if i in data else known(atom)
         )

@@ -73,7 +73,7 @@ def _step_jvp(space: Space, slots: Any, primals: Any, tangents: Any) -> Any:
 
 def compose(space: Space, value: Any, f: Coefficients, x: Jet) -> Jet:
     """The jet of a function whose value and Taylor coefficients at x's value are given."""
-    step = partial(_step, space, x.slots)
+    step: Any = partial(_step, space, x.slots)
     if space.order > 2 and not isinstance(space.weights, jax.core.Tracer):
         step = jax.custom_jvp(lambda *args: _step(space, x.slots, *args))
         step.defjvp(partial(_step_jvp, space, x.slots), symbolic_zeros=True)

@@ -28,14 +28,10 @@ def _filled(xs: Sequence[Flat], like: Sequence[Flat], space: Space) -> list[Flat
     """xs, with zeros for the coefficients that they lack and `like` has."""
 
     def fill(x: Flat, other: Flat) -> Flat:
-        slots = () if space.count is None else (space.count,)
-        zeros = lambda lead: jnp.broadcast_to(jnp.zeros_like(x[0]), (*lead, *jnp.shape(x[0])))
-        either = lambda c, d, lead: zeros(lead) if c is None and d is not None else c
-        return (
-            x[0],
-            tuple(either(c, d, slots) for c, d in zip(x[1], other[1])),
-            either(x[2], other[2], ()),
-        )
+        zero = lambda: jnp.zeros_like(x[0])
+        lacks = lambda c, d: c is None and d is not None
+        along = tuple(space.repeated(zero()) if lacks(c, d) else c for c, d in zip(x[1], other[1]))
+        return x[0], along, zero() if lacks(x[2], other[2]) else x[2]
 
     return list(map(fill, xs, like))
 
@@ -46,7 +42,7 @@ def _steady(
     """The carry, with every coefficient that some iteration makes nonzero."""
     while True:
         grown = _filled(carry, jax.eval_shape(step, carry), space)
-        if jax.tree.structure(grown) == jax.tree.structure(carry):
+        if len(jax.tree.leaves(grown)) == len(jax.tree.leaves(carry)):
             return carry
         carry = grown
 
@@ -57,7 +53,7 @@ def _scan(eqn: JaxprEqn, xs: list[Flat], run: Run, space: Space) -> list[Flat]:
 
     def swapped(xs: list[Flat]) -> list[Flat]:
         """Steps and slots each want to be the first axis."""
-        swap = lambda c: c if space.count is None else jnp.swapaxes(c, 0, 1)
+        swap = lambda c: jnp.swapaxes(c, 0, 1) if space.is_stacked else c
         return [(value, jax.tree.map(swap, along), top) for value, along, top in xs]
 
     def step(carry: list[Flat], items: list[Flat]) -> tuple[list[Flat], list[Flat]]:
@@ -123,7 +119,7 @@ def _region(eqn: JaxprEqn, xs: list[Flat], run: Run, space: Space) -> list[Flat]
 
 def _shard_map(eqn: JaxprEqn, xs: list[Flat], run: Run, space: Space) -> list[Flat]:
     def specs(given: Sequence[Any]) -> tuple[Any, ...]:
-        slots = () if space.count is None else (None,)
+        slots = (None,) * space.is_stacked
         return tuple((spec, PartitionSpec(*slots, *spec), spec) for spec in given)
 
     params = eqn.params | {name: specs(eqn.params[name]) for name in ("in_specs", "out_specs")}

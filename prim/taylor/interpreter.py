@@ -18,6 +18,7 @@ from prim.rewriting.structure import is_elementwise
 from prim.taylor import control, kinds, slots
 from prim.taylor.alignment import aligned
 from prim.taylor.compose import compose
+from prim.taylor.distribute import distributed
 from prim.taylor.jet import Jet, Space
 from prim.taylor.series import Line, Series, Tangents, add_all
 
@@ -40,12 +41,16 @@ class Interpreter:
     """Its values are jets, chains, and plain arrays for what does not depend on the input."""
 
     def __init__(self, space: Space, tangents: Tangents | None = None) -> None:
-        self.space, self.tangents = space, tangents or Tangents(self._loop_on_a_line)
+        self.space, self.tangents = (
+            space,
+            tangents or Tangents(self._loop_on_a_line, space.is_stacked),
+        )
         self._logged: set[tuple[str, str]] = set()
 
     def run(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
         """The results as jets in all directions' slots, or as arrays."""
         jaxpr = jaxprs.prune(jaxprs.inline(jaxpr, kinds.opened))
+        jaxpr = distributed(jaxpr) if self.space.is_stacked else jaxpr
         scope = _Scope(self, Constants(jaxpr))
         return [scope.dense(out) for out in jaxprs.evaluate(jaxpr, args, scope.apply)]
 
@@ -131,6 +136,8 @@ class _Scope:
         bases = {x.base if isinstance(x, Chain) else x for x in xs if isinstance(x, (Jet, Chain))}
         if len(bases) > 1 or not is_elementwise(eqn):
             return None
+        if eqn.primitive.name in ("select_n", "max", "min", "clamp"):
+            return None  # a slope of 0 would not discard the base's infinite coefficients
         (base,) = bases
         like = jnp.shape(base.value), jnp.result_type(base.value)
         if like[1].kind == "c" or any((v.aval.shape, v.aval.dtype) != like for v in eqn.outvars):

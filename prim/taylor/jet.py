@@ -1,5 +1,6 @@
 """A value's Taylor coefficients along many directions at once."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,7 +11,28 @@ import numpy as np
 
 from prim.taylor.series import add_all
 
-_UNROLLED = 4  # a few additions fuse with their neighbours; a reduction does not
+# Up to this many directions are kept as separate arrays. Then every elementwise step is a plain
+# loop and a sum over the directions is a few additions, which fuse where a reduction does not.
+_SEPARATE = 4
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Bundle:
+    """One coefficient of a few directions, as an array for each."""
+
+    parts: tuple[Any, ...]
+
+    def _pairs(self, other: Any) -> Any:
+        return zip(
+            self.parts, other.parts if isinstance(other, Bundle) else itertools.repeat(other)
+        )
+
+    def __add__(self, other: Any) -> "Bundle":
+        return Bundle(tuple(a + b for a, b in self._pairs(other)))
+
+    def __mul__(self, other: Any) -> "Bundle":
+        return Bundle(tuple(a * b for a, b in self._pairs(other)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,8 +41,8 @@ class Jet:
 
     Attributes:
         value: the coefficient of order 0.
-        along: those of orders 1, 2, ... Each has a leading axis of slots, if there are many
-            directions.
+        along: those of orders 1, 2, ... Each is an array for one direction, a bundle for a few,
+            and an array with a leading axis of slots for many.
         top: the highest coefficient, summed over the directions, if the space is collapsed.
         slots: the direction in each slot of each entry, if the entries depend on few directions.
             None means that slot d holds direction d everywhere.
@@ -53,25 +75,53 @@ class Space:
         """How many coefficients are kept direction by direction."""
         return self.order - self.collapsed
 
+    @property
+    def is_stacked(self) -> bool:
+        """Whether coefficients have a leading axis of slots."""
+        return self.count is not None and self.count > _SEPARATE
+
     def each(self, f: Callable[[Any], Any], coefficients: Any) -> Any:
         """f for each slot of a pytree of coefficients."""
         if self.count is None or not jax.tree.leaves(coefficients):
             return f(coefficients)
-        return jax.vmap(f)(coefficients)
+        if self.is_stacked:
+            return jax.vmap(f)(coefficients)
+        is_bundle = lambda node: isinstance(node, Bundle)
+        part = lambda d: jax.tree.map(lambda c: c.parts[d], coefficients, is_leaf=is_bundle)
+        return jax.tree.map(lambda *parts: Bundle(parts), *(f(part(d)) for d in range(self.count)))
 
     def lift(self, x: Any) -> Any:
-        """A value that is the same for all slots, so that it broadcasts against a coefficient."""
-        return x if x is None or self.count is None else x[None]
+        """A value that is the same for all slots, so that it multiplies a coefficient."""
+        if x is None or self.count is None:
+            return x
+        return x[None] if self.is_stacked else Bundle((x,) * self.count)
+
+    def repeated(self, x: Any) -> Any:
+        """The coefficient that is x in every direction."""
+        return jnp.broadcast_to(x, (self.count, *x.shape)) if self.is_stacked else self.lift(x)
+
+    def from_rows(self, rows: Any) -> Any:
+        """The coefficient that has one row of an array for each direction."""
+        if self.count is None:
+            return rows[0]
+        return rows if self.is_stacked else Bundle(tuple(rows))
+
+    def rows(self, coefficient: Any) -> Any:
+        if self.count is None:
+            return jnp.asarray(coefficient)[None]
+        return coefficient if self.is_stacked else jnp.stack(coefficient.parts)
 
     def total(self, coefficient: Any, slots: np.ndarray | None) -> Any:
         """The weighted sum over the slots."""
         if coefficient is None:
             return None
+        if isinstance(coefficient, Bundle):
+            if self.weights is None:
+                return add_all(coefficient.parts)
+            return add_all(c * w.astype(c.dtype) for c, w in zip(coefficient.parts, self.weights))
         if self.weights is not None:
             xp = np if isinstance(self.weights, np.ndarray) else jnp
             dense = np.arange(len(self.weights)).reshape(-1, *[1] * (coefficient.ndim - 1))
             weights = xp.append(self.weights, 0)[dense if slots is None else slots]
             coefficient = coefficient * weights.astype(coefficient.dtype)
-        if len(coefficient) <= _UNROLLED:
-            return add_all(jnp.unstack(coefficient))
         return coefficient.sum(0)

@@ -8,7 +8,7 @@ from prim.core.binding import Application
 from prim.core.linearity import BILINEAR, JOINTLY_LINEAR
 from prim.core.primitive import call_of
 from prim.core.walker import CONTROL_FLOW
-from prim.rewriting.structure import ELEMENTWISE, op_of
+from prim.rewriting.structure import ELEMENTWISE, body_of, name_of, op_of
 
 _CONSTANT = frozenset(["stop_gradient", "floor", "ceil", "round", "sign"])
 
@@ -60,7 +60,7 @@ _RECURRENT = ELEMENTWISE | frozenset(
 
 
 def kind_of(eqn: JaxprEqn) -> str:
-    """One of constant, linear, bilinear, quotient, control and general."""
+    """One of constant, linear, bilinear, quotient, log_det, control and general."""
     name = eqn.primitive.name
     if not any(jaxprs.is_inexact(var.aval) for var in eqn.outvars):
         return "constant"
@@ -73,9 +73,20 @@ def kind_of(eqn: JaxprEqn) -> str:
         return "constant"
     if name in JOINTLY_LINEAR or name in _PIECEWISE_LINEAR:
         return "linear"
+    if _is_real_slogdet(eqn):
+        return "log_det"
     if name in BILINEAR:
         return "bilinear"
     return "quotient" if name == "div" else "control" if name in CONTROL_FLOW else "general"
+
+
+def _is_real_slogdet(eqn: JaxprEqn) -> bool:
+    """Whether it is JAX's `slogdet`, of real matrices on the last two axes."""
+    if eqn.primitive.name != "custom_jvp_call" or not name_of(eqn).startswith("slogdet"):
+        return False
+    body = body_of(eqn)
+    factorises = any(e.primitive.name == "lu" and e.invars == body.invars for e in body.eqns)
+    return jaxprs.is_library(body) and factorises and eqn.invars[0].aval.dtype.kind == "f"
 
 
 def differentiable(eqn: JaxprEqn) -> jaxprs.Mask:

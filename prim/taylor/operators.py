@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from prim.core import jaxprs, walker
+from prim.core import compat, jaxprs, walker
 from prim.core.compat import Settings
 from prim.core.op import describe
 from prim.core.signature import as_array
@@ -31,6 +31,8 @@ class _Expansion:
     """f, traced at x. Its results are lists with one item for each leaf of f's output."""
 
     def __init__(self, f: Callable[[Any], tuple[Any, Any]], x: jax.Array) -> None:
+        self._tree: Any
+
         def leaves(x: Any) -> Any:
             out, aux = f(x)
             flat, self._tree = jax.tree.flatten(out)
@@ -43,7 +45,7 @@ class _Expansion:
         return jax.tree.unflatten(self._tree, leaves)
 
     def along(self, space: Space, directions: Any) -> list[Jet]:
-        """The jets of f's leaves, along the rows of `directions`."""
+        """The jets of f's leaves, with a row of coefficients for each row of `directions`."""
         x, where = self.x, None
         if space.count and space.count > _FEW and isinstance(directions, np.ndarray):
             used = np.where(directions != 0, np.arange(space.count)[:, None], space.count)
@@ -52,22 +54,22 @@ class _Expansion:
                 where := slots.if_sparse(used.reshape(len(used), *x.shape), space.count)
             ) is not None:
                 directions = np.take_along_axis(np.pad(directions, [(0, 1), (0, 0)]), used, 0)
-        first = directions.reshape(directions.shape[:1] * bool(space.count) + x.shape).astype(
-            x.dtype
-        )
+        first = space.from_rows(directions.reshape((len(directions), *x.shape)).astype(x.dtype))
+        first = jax.tree.map(lambda c: compat.vary(c, compat.varying_axes(jax.typeof(x))), first)
         seed = Jet(x, (first, *[None] * (space.depth - 1)), None, where) if space.order else x
         with Settings.current().lenient().entered():
             outs = Interpreter(space).run(self._jaxpr, [seed])
         count = self._tree.num_leaves
         self.aux = self._build([out.value if isinstance(out, Jet) else out for out in outs])[1]
         still = lambda value: Jet(value, (None,) * space.depth)
-        return [out if isinstance(out, Jet) else still(out) for out in outs[:count]]
+        jets = [out if isinstance(out, Jet) else still(out) for out in outs[:count]]
+        return [jet.map_along(space.rows, None) for jet in jets]
 
     def summed(self, order: int, stencil: stencils.Stencil) -> tuple[list[Jet], list[Any]]:
         """The jets, and the stencil's weighted sum of derivatives of this order."""
         weights, factor = stencil.weights, float(math.factorial(order))
-        if isinstance(weights, np.ndarray) and len(set(weights.tolist())) <= 1:
-            weights, factor = None, factor * (weights[0].item() if weights.size else 0)
+        if isinstance(weights, np.ndarray) and len(set(weights.tolist())) == 1:
+            weights, factor = None, factor * (stencil.weights[0].item())
         jets = self.along(Space(order, len(stencil.directions), True, weights), stencil.directions)
         return jets, [_times(jet.top, factor, jet.value) for jet in jets]
 
@@ -128,7 +130,8 @@ def _point(name: str, x: Any, rank: int | None) -> jax.Array:
         )
     if rank == 1 and x.ndim != 1:
         raise ValueError(
-            f"{name}: x must be a vector, but has shape {x.shape}. Flatten it, and reshape inside f."
+            f"{name}: x must be a vector, but has shape {x.shape}. "
+            "Flatten it, and reshape inside f."
         )
     if x.size == 0:
         raise ValueError(f"{name}: x has shape {x.shape}, so there is nothing to differentiate in.")
@@ -152,7 +155,7 @@ def _order(name: str, order: Any) -> int:
 
 
 def _up_to(order: int, f: _Expansion) -> tuple[Any, ...]:
-    jets = f.along(Space(order), np.ones(1))
+    jets = [jet.map_along(lambda c: c[0], None) for jet in f.along(Space(order), np.ones((1, 1)))]
     at = lambda k: [_times(jet.along[k - 1], float(math.factorial(k)), jet.value) for jet in jets]
     return f.tree([jet.value for jet in jets]), *(f.tree(at(k)) for k in range(1, order + 1))
 
@@ -205,7 +208,8 @@ def partials(f: Function, indices: Sequence[Sequence[int]], *, has_aux: bool = F
         size = f.x.size
         if outside := [index for index in given if any(not -size <= i < size for i in index)]:
             raise ValueError(
-                f"partials: indices holds {outside[0]}, but x has {size} entries. Use 0 to {size - 1}."
+                f"partials: indices holds {outside[0]}, but x has {size} entries. "
+                f"Use 0 to {size - 1}."
             )
         recipes = [stencils.for_partial([i % size for i in index], size) for index in given]
         orders: dict[stencils.Direction, int] = {}
@@ -214,12 +218,12 @@ def partials(f: Function, indices: Sequence[Sequence[int]], *, has_aux: bool = F
         found, jets = {}, None
         for order in sorted(set(orders.values())):  # no direction goes higher than it has to
             group = [direction for direction in orders if orders[direction] == order]
-            many = len(group) > 1
-            jets = f.along(Space(order, len(group) if many else None), np.array(group, float))
+            jets = f.along(Space(order, len(group)), np.array(group, float))
             for i, direction in enumerate(group):
-                pick = lambda c, i=i, many=many: c[i] if many else c
-                found[direction] = [jax.tree.map(pick, jet.along) for jet in jets]
-        values = [jet.value for jet in jets or f.along(Space(0), np.ones(size))]
+                found[direction] = [
+                    jet.map_along(operator.itemgetter(i), None).along for jet in jets
+                ]
+        values = [jet.value for jet in jets or f.along(Space(0), np.ones((1, size)))]
 
         def leaf(i: int, order: int, recipe: dict[stencils.Direction, float]) -> Any:
             terms = [_times(found[d][i][order - 1], w, values[i]) for d, w in recipe.items()]

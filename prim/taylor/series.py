@@ -12,11 +12,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from prim.core import autodiff, jaxprs
+from prim.core.compat import Settings
 from prim.core.jaxprs import Mask, Traced, Values, compact, masked
+from prim.core.recompute import Recomputed
 from prim.taylor import kinds
 
 
@@ -60,8 +63,11 @@ class _Slope(Series):
 class Tangents:
     """Each equation's JVP as a jaxpr, traced once. `loop` gives the series of control flow."""
 
-    def __init__(self, loop: Callable[[JaxprEqn, Sequence[Series], int], list[Series]]) -> None:
-        self.loop = loop
+    def __init__(
+        self, loop: Callable[[JaxprEqn, Sequence[Series], int], list[Series]], stacked: bool
+    ) -> None:
+        self.loop, self.stacked = loop, stacked
+        self._products: dict[Any, Recomputed] = {}
         self._traced: dict[Any, Traced] = {}
 
     def of(self, eqn: JaxprEqn, live: Mask) -> Traced:
@@ -76,6 +82,17 @@ class Tangents:
             body = jaxprs.prune(jaxprs.inline(traced.jaxpr, kinds.opened))
             self._traced[key] = Traced(body, traced.inputs, traced.outputs)
         return self._traced[key]
+
+    def product(self, eqn: JaxprEqn, operands: Values) -> Values:
+        """A bilinear equation. A matrix product is kept as one of our calls, which lower well."""
+        if eqn.primitive.name != "dot_general" or not self.stacked:
+            return jaxprs.bind(eqn, operands)
+        avals = tuple(map(jax.typeof, operands))
+        key = jaxprs.identity(eqn), avals
+        if key not in self._products:
+            body = jaxprs.trace(lambda *xs: jaxprs.bind(eqn, xs), avals).jaxpr
+            self._products[key] = Recomputed(body, Settings.current())
+        return self._products[key](*operands)
 
 
 def _jvp(eqn: JaxprEqn, xs: Sequence[Any], tangents: Sequence[Any]) -> Values:
@@ -181,7 +198,7 @@ class Node:
             operands = list(self.operands)
             operands[first], operands[second] = self.xs[first][j], self.xs[second][k - j]
             if operands[first] is not None and operands[second] is not None:
-                products.append(jaxprs.bind(self.eqn, operands))
+                products.append(self.line.tangents.product(self.eqn, operands))
         return [add_all(product[i] for product in products) for i in range(len(self.ys))]
 
     def _quotient(self, k: int) -> Values:
@@ -191,6 +208,24 @@ class Node:
         known = add_all(a * b for a, b in pairs if a is not None and b is not None)
         rest = x[k] if known is None else -known if x[k] is None else x[k] - known
         return [None if rest is None else rest / divisor[0]]
+
+    def _log_det(self, k: int) -> Values:
+        """With x(t) = x[0] (I + E), y' is the trace of Q = E' - E Q.
+
+        JAX's rule would take two solves for each direction. This takes one product at order 2.
+        """
+        (x,) = self.xs
+        if k == 1:
+            self._inverse, self._e, self._q = jnp.linalg.inv(x[0]), [None], list[Any]()
+        e, q = self._e, self._q
+        pairs = lambda: [(a, b) for a, b in zip(e[1:], q[::-1]) if a is not None and b is not None]
+        if k > 1:  # the last order's matrices, of which it needed only the traces
+            known = add_all(-(a @ b) for a, b in pairs())
+            e.append(None if x[k - 1] is None else self._inverse @ x[k - 1])
+            q.append(add_all([scaled(e[-1], k - 1), known]))
+        trace = lambda a, b: None if b is None else jnp.sum(a.mT * b, (-2, -1))
+        crossed = add_all(trace(a, b) for a, b in pairs())
+        return [None, add_all([trace(self._inverse, x[k]), scaled(crossed, -1 / k)])]
 
     def _general(self, k: int) -> Values:
         if self._jvp is None:

@@ -181,7 +181,9 @@ def _with_gradient_in_one_pass(tile_total: Callable[..., Values], tiling: _Tilin
             grads = pullback([jnp.ones_like(outs[0])])
             return outs, [grad.astype(_accumulator(grad.dtype)) for grad in grads]
 
-        if not compact(moved[count:]):
+        # In shard_map a gradient is summed over the devices, so it is not each device's tangent.
+        is_local = len({compat.varying_axes(jax.typeof(x)) for x in (*xs, *compact(moved))}) == 1
+        if is_local and not compact(moved[count:]):
             try:
                 (out,), grads = tiling.add_up(with_gradient, xs)
             except ValueError:  # or f has a while_loop, which has only forward mode

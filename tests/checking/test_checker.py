@@ -54,8 +54,16 @@ def test_right_rules_pass_every_kind_of_comparison():
     report.raise_if_failed()
     assert {row.status for row in report.rows} == {"ok"}
     assert {row.mode for row in report.rows} == {
-        "rev", "fwd", "fwd of rev", "linearity", "no jit", "vmap", "float32", "no grad_x_grad", "no grad_y_grad",
-    }  # fmt: skip
+        "rev",
+        "fwd",
+        "fwd of rev",
+        "linearity",
+        "no jit",
+        "vmap",
+        "float32",
+        "no grad_x_grad",
+        "no grad_y_grad",
+    }
     assert "finite differences" in str(report) and "<table>" in report._repr_html_()
     assert not jax.config.jax_enable_x64
 

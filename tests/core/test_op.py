@@ -48,9 +48,13 @@ def test_a_bad_rule_is_refused():
 
 
 def test_a_notebook_cell_can_run_again():
-    for slope in (2.0, 3.0):
+    def cell(slope):
         op = prim.op(soft, attrs="beta")
-        op.grad((lambda slope: lambda out_grad: slope * out_grad)(slope))
+        op.grad(lambda out_grad: slope * out_grad)
+        return op
+
+    for slope in (2.0, 3.0):
+        op = cell(slope)
         assert jax.grad(op)(1.0) == slope and prim.registry()[f"{__name__}.soft"] is op
 
 

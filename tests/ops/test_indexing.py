@@ -99,11 +99,27 @@ def test_setitem_with_combined_indexing_is_one_write(dtype):
 
 
 KEYS = [
-    (), -1, (1, -2, 3), np.s_[::-1], np.s_[1:, 3:0:-2], np.s_[..., None, 1::2], np.s_[2:1], np.s_[None, -2, ...],
-    np.s_[::-1, 1:3], [2, 0, -1], np.s_[:, [[0], [3]], [1, -4, 1]], np.s_[[0, 2], :, -1], np.s_[-1, ::-2, [4, 4]],
-    np.s_[:, np.array([True, False, True, True])], np.arange(12).reshape(3, 4) % 3 == 0, True, np.s_[1, False],
-    np.s_[np.array([True, False, True]), None, [1, 2]], np.s_[:, np.zeros(0, int)], np.array(2, "uint8"),
-]  # fmt: skip
+    (),
+    -1,
+    (1, -2, 3),
+    np.s_[::-1],
+    np.s_[1:, 3:0:-2],
+    np.s_[..., None, 1::2],
+    np.s_[2:1],
+    np.s_[None, -2, ...],
+    np.s_[::-1, 1:3],
+    [2, 0, -1],
+    np.s_[:, [[0], [3]], [1, -4, 1]],
+    np.s_[[0, 2], :, -1],
+    np.s_[-1, ::-2, [4, 4]],
+    np.s_[:, np.array([True, False, True, True])],
+    np.arange(12).reshape(3, 4) % 3 == 0,
+    True,
+    np.s_[1, False],
+    np.s_[np.array([True, False, True]), None, [1, 2]],
+    np.s_[:, np.zeros(0, int)],
+    np.array(2, "uint8"),
+]
 
 
 @pytest.mark.parametrize("key", KEYS, ids=lambda key: " ".join(repr(key).split())[:40])

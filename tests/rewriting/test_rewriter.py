@@ -34,29 +34,65 @@ def missing_rows(t):
 # name -> (f, t, its first derivatives)
 MENDED = {
     "discarded branch": (lambda t: jnp.where(t > 0, jnp.sqrt(t), 3 * t), -2.0, [3, 0]),
-    "branch discarded by its own value": (lambda t: jnp.nan_to_num(t * jnp.log(t)) + t, -1.0, [1, 0]),
+    "branch discarded by its own value": (
+        lambda t: jnp.nan_to_num(t * jnp.log(t)) + t,
+        -1.0,
+        [1, 0],
+    ),
     "overflowing branch": (lambda t: jnp.where(t > 20, t, jnp.log(1 + jnp.exp(t))), 1e3, [1, 0]),
-    "broadcast operand": (lambda t: jnp.where(np.arange(2) > 0, t / np.arange(2.0), 0).sum(), 1.0, [1, 0]),
-    "discarded entry": (lambda t: jnp.arctan2(array([1 + t, t]), array([2.0, 0]))[0], 0.0, [0.4, -0.16]),
-    "gathered entry": (lambda t: jnp.sqrt(array([t, 1 + t]))[np.array([1, 1])].sum(), 0.0, [1, -0.5]),
+    "broadcast operand": (
+        lambda t: jnp.where(np.arange(2) > 0, t / np.arange(2.0), 0).sum(),
+        1.0,
+        [1, 0],
+    ),
+    "discarded entry": (
+        lambda t: jnp.arctan2(array([1 + t, t]), array([2.0, 0]))[0],
+        0.0,
+        [0.4, -0.16],
+    ),
+    "gathered entry": (
+        lambda t: jnp.sqrt(array([t, 1 + t]))[np.array([1, 1])].sum(),
+        0.0,
+        [1, -0.5],
+    ),
     "overwritten entry": (lambda t: jnp.log(array([t, 1 + t])).at[0].set(0).sum(), 0.0, [1, -1]),
     "clipped entry": (lambda t: jnp.maximum(jnp.sqrt(t), 1) * t, 0.0, [1, 0]),
     "missing labels": (missing_labels, 0.0, [-2, 2]),
     "missing rows": (missing_rows, 0.0, [3, 0]),
     "masked pairs": (masked_pairs, 0.0, [750, 1500]),
-    "all logits -inf": (lambda t: jnp.logaddexp(jax.nn.logsumexp(array([t, 2 * t]) - jnp.inf), 2 * t), 0.5, [2, 0]),
-    "zero weight": (lambda t: jax.nn.logsumexp(array([0.0, 1]), b=array([1, t])), 0.0, [np.e, -np.e**2]),
+    "all logits -inf": (
+        lambda t: jnp.logaddexp(jax.nn.logsumexp(array([t, 2 * t]) - jnp.inf), 2 * t),
+        0.5,
+        [2, 0],
+    ),
+    "zero weight": (
+        lambda t: jax.nn.logsumexp(array([0.0, 1]), b=array([1, t])),
+        0.0,
+        [np.e, -(np.e**2)],
+    ),
     "square of a norm": (lambda t: norm(array([3 * t, 4 * t])) ** 2, 0.0, [0, 50]),
-    "gaussian of a norm": (lambda t: jnp.exp(-((norm(array([[3 * t, 4 * t]]), axis=1)[:, None] / 5) ** 2)).sum(), 0.0, [0, -2]),
+    "gaussian of a norm": (
+        lambda t: jnp.exp(-((norm(array([[3 * t, 4 * t]]), axis=1)[:, None] / 5) ** 2)).sum(),
+        0.0,
+        [0, -2],
+    ),
     "root written out": (lambda t: jnp.square(jnp.sqrt(t**2 + (2 * t) ** 2)), 0.0, [0, 10]),
     "our norm": (lambda t: prim.norm(array([3 * t, 4 * t])) ** 2.0, 0.0, [0, 50]),
     "whole powers": (lambda t: (t ** jnp.arange(4)).sum(), 0.0, [1, 2]),
     "constant zero factor": (lambda t: special.xlogy(0, t), 0.0, [0, 0]),
-    "product over duplicates": (lambda t: array([5.0]).at[np.array([0, 0])].multiply(array([2 + t, 3 + t]))[0], 0.0, [25, 10]),
+    "product over duplicates": (
+        lambda t: array([5.0]).at[np.array([0, 0])].multiply(array([2 + t, 3 + t]))[0],
+        0.0,
+        [25, 10],
+    ),
     "singular matrix": (lambda t: jnp.linalg.det(jnp.diag(array([t, t, 1, 1]))), 0.0, [0, 2]),
-    "singular matrices": (lambda t: jax.vmap(jnp.linalg.det)(jnp.diag(array([t, t, 1, 1]))[None])[0], 0.0, [0, 2]),
+    "singular matrices": (
+        lambda t: jax.vmap(jnp.linalg.det)(jnp.diag(array([t, t, 1, 1]))[None])[0],
+        0.0,
+        [0, 2],
+    ),
     "tail": (special.log_ndtr, np.float32(-100), [100.009998, -0.99990006]),
-}  # fmt: skip
+}
 
 
 def first_two(f):
@@ -179,20 +215,34 @@ def equinox_model(make, call):
 nn, LABELS = equinox.nn, np.array([0, 3, 1])
 MODELS = {
     "flax attention": flax_model(linen.MultiHeadDotProductAttention(2), mask=np.tri(3, dtype=bool)),
-    "flax norms": flax_model(linen.Sequential([linen.Dense(4), linen.LayerNorm(), linen.gelu, linen.RMSNorm()])),
+    "flax norms": flax_model(
+        linen.Sequential([linen.Dense(4), linen.LayerNorm(), linen.gelu, linen.RMSNorm()])
+    ),
     "flax lstm": flax_model(linen.RNN(linen.LSTMCell(2, param_dtype=float))),
-    "equinox mlp": equinox_model(lambda: nn.MLP(4, 2, 3, 2, jax.nn.softplus, key=KEY), lambda m: jax.vmap(m)(X)),
-    "equinox attention": equinox_model(lambda: nn.MultiheadAttention(2, 4, key=KEY), lambda m: m(X, X, X, np.tri(3, dtype=bool))),
+    "equinox mlp": equinox_model(
+        lambda: nn.MLP(4, 2, 3, 2, jax.nn.softplus, key=KEY), lambda m: jax.vmap(m)(X)
+    ),
+    "equinox attention": equinox_model(
+        lambda: nn.MultiheadAttention(2, 4, key=KEY), lambda m: m(X, X, X, np.tri(3, dtype=bool))
+    ),
     "equinox norm": equinox_model(lambda: nn.GroupNorm(1, 3), lambda m: m(X)),
-    "equinox gru": equinox_model(lambda: nn.GRUCell(4, 2, key=KEY), lambda m: lax.scan(lambda h, x: (m(x, h), h), jnp.ones(2), X)[0]),
-    "optax losses": lambda: (X, lambda x: array([
-        optax.softmax_cross_entropy_with_integer_labels(x, LABELS).sum(),
-        optax.sigmoid_binary_cross_entropy(x, X > 0).sum(),
-        optax.huber_loss(x, X[::-1] + 0.1).sum(),
-        optax.cosine_distance(x, X[::-1]).sum(),
-        optax.log_cosh(x).sum(),
-    ])),
-}  # fmt: skip
+    "equinox gru": equinox_model(
+        lambda: nn.GRUCell(4, 2, key=KEY),
+        lambda m: lax.scan(lambda h, x: (m(x, h), h), jnp.ones(2), X)[0],
+    ),
+    "optax losses": lambda: (
+        X,
+        lambda x: array(
+            [
+                optax.softmax_cross_entropy_with_integer_labels(x, LABELS).sum(),
+                optax.sigmoid_binary_cross_entropy(x, X > 0).sum(),
+                optax.huber_loss(x, X[::-1] + 0.1).sum(),
+                optax.cosine_distance(x, X[::-1]).sum(),
+                optax.log_cosh(x).sum(),
+            ]
+        ),
+    ),
+}
 
 
 @pytest.mark.parametrize("name", MODELS)

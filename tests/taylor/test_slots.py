@@ -32,6 +32,12 @@ FUNCTIONS = {
     "products": lambda x: jnp.sin(
         jnp.einsum("ia,ib->iab", x, x).sum(1) + (x * x[::-1]).max(1)[:, None]
     ),
+    "layer": lambda x: jnp.sin(
+        jnp.concatenate(
+            [x[:, :1] ** 2, jnp.broadcast_to(x.prod(0)[:1], (N, 1)), jnp.ones((N, 1))], 1
+        )
+        @ W
+    ),
     "gram": lambda x: jnp.sin(x @ x.T),
     "softmax": lambda x: jax.nn.softmax(x @ W) * jax.nn.logsumexp(x, 1, keepdims=True),
     "mapped": lambda x: jax.vmap(lambda a: jax.vmap(lambda b: prim.silu(prim.matmul(a, b + 1)))(x))(

@@ -1,0 +1,32 @@
+site_name: prim
+site_description: Higher-order differentiation on JAX
+exclude_docs: "*.py"
+theme:
+  name: readthedocs
+  highlightjs: false
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            heading_level: 3
+validation:
+  anchors: warn
+nav:
+  - index.md
+  - rules.md
+  - checking.md
+  - high-order.md
+  - rewriting.md
+  - programs.md
+  - coming-from.md
+  - policies.md
+  - benchmarks.md
+  - scale.md
+  - architecture.md
+  - ops.md
+  - api.md

@@ -1,0 +1,118 @@
+"""What holds for every op in the registry, on its samples."""
+
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import composite_rules
+import prim
+from prim.checking import derivatives
+from prim.checking.samples import all_samples
+from prim.checking.subject import Subject
+from prim.core import walker
+from prim.core.primitive import call_of
+from prim.program.decomposition import BASE_PRIMITIVES
+
+OPS = sorted(name for name, op in prim.registry().items() if op._ours)
+each_op = pytest.mark.parametrize("name", OPS)
+
+
+def subjects(name):
+    return [Subject(prim.registry()[name], *sample) for sample in all_samples()[name]]
+
+
+def up_to(order, f, dtype=np.float32):
+    """A function that gives f's derivatives in reverse mode, and its argument."""
+    inputs = [x.astype(np.complex64 if np.iscomplexobj(x) else dtype) for x in f.inputs]
+    outs = jax.eval_shape(f, inputs)
+    point = [*inputs, *(np.ones(out.shape, out.dtype) for out in outs)]
+    if not inputs or not outs:
+        return lambda point: [f(point[: len(inputs)])], point
+    return lambda point: derivatives.reverse(f, len(inputs), order)(point, point), point
+
+
+def test_every_op_is_public_and_has_samples_and_named_rules():
+    assert sorted(all_samples()) == OPS
+    for name in OPS:
+        op = getattr(prim, name)
+        assert name in prim.__all__ and ">>>" in op.__doc__
+        for role in ("grad", "double_grad") if op.wrt else ():
+            assert getattr(composite_rules, f"{name}_{role}") is op._rules[role].function
+        assert op.wrt or "no derivative" in " ".join(op.__doc__.split())
+
+
+@pytest.mark.slow
+@each_op
+def test_checks_at_order_3(name):
+    for args, kwargs in all_samples()[name]:
+        prim.check(prim.registry()[name], *args, kwargs=kwargs, order=3).raise_if_failed()
+
+
+def primitives(jaxpr):
+    for eqn in walker.equations(jaxpr):
+        yield from primitives(call.flat()) if (call := call_of(eqn)) else [eqn.primitive.name]
+
+
+@each_op
+def test_closed_under_differentiation_and_lowers_for_accelerators(name):
+    for f in subjects(name):
+        derivative, point = up_to(2, f)
+        with jax.numpy_rank_promotion("raise"):
+            assert set(primitives(jax.make_jaxpr(derivative)(point))) <= BASE_PRIMITIVES
+        both = jax.jit(
+            lambda point, f=f, derivative=derivative: (f(point[: len(f.inputs)]), derivative(point))
+        )
+        assert jax.export.export(both, platforms=("cuda", "tpu"))(point).mlir_module_serialized
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@each_op
+def test_half_precision_keeps_its_dtype(name, dtype):
+    op, (args, kwargs) = prim.registry()[name], all_samples()[name][0]
+    narrow = lambda x: x.astype(dtype) if getattr(x, "dtype", None) == np.float64 else x
+    f = Subject(op, *jax.tree.map(narrow, (args, kwargs)))
+    if not f.inputs or any(map(np.iscomplexobj, f.inputs)) or name in ("complex", "cast"):
+        pytest.skip("its dtype does not come from a real input")
+    derivative, point = up_to(2, f, dtype)
+    with jax.numpy_dtype_promotion("strict"):
+        outs = jax.eval_shape(f, f.inputs)
+    assert {x.dtype for x in jax.tree.leaves((outs, jax.eval_shape(derivative, point)))} == {
+        np.dtype(dtype)
+    }
+
+
+# Forward values from PaddlePaddle 3.3.1, and finite differences of its kernels along `direction`.
+CASES = json.loads((Path(__file__).parent / "cases" / "paddle.json").read_text())
+
+
+def moved(value, t):
+    if isinstance(value, list):
+        return [moved(item, t) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tuple" in value:
+        return tuple(moved(value["tuple"], t))
+    array = np.array(value["array"], value["dtype"])
+    return array + t * np.array(value["direction"]) if "direction" in value else array
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["op"])
+def test_against_paddle(x64, case):
+    def outs(t):
+        kwargs = {name: moved(value, t) for name, value in case["kwargs"].items()}
+        return jax.tree.leaves(getattr(prim, case["op"])(*moved(case["args"], t), **kwargs))
+
+    def probe(t):
+        y = jnp.concatenate([out.ravel() for out in outs(t) if out.dtype.kind == "f"])
+        return jnp.sin(y) @ np.cos(1 + np.arange(len(y)))
+
+    slopes = prim.derivatives_up_to(probe, 3) if "derivatives" in case else lambda t: [t]
+    values, (_, *got) = jax.jit(lambda t: (outs(t), slopes(t)))(0.0)
+    for value, expected in zip(values, moved(case["out"], 0.0), strict=True):
+        assert value.shape == expected.shape
+        np.testing.assert_allclose(value, expected, rtol=1e-6, atol=1e-6)
+    np.testing.assert_allclose(got, case.get("derivatives", []), rtol=2e-5, atol=2e-5)
