@@ -29,30 +29,40 @@ def gelu_logit(x):
 
 # name -> (the op, its closed form, the function in mpmath, its slopes at -inf and inf)
 SMOOTH = {
-    "sigmoid": (prim.sigmoid, composite_rules.sigmoid_derivative, logistic, (0, 0)),
-    "silu": (prim.silu, composite_rules.silu_derivative, lambda x: x * logistic(x), (0, 1)),
+    "sigmoid": (prim.sigmoid, composite_rules.activations.sigmoid_derivative, logistic, (0, 0)),
+    "silu": (
+        prim.silu,
+        composite_rules.activations.silu_derivative,
+        lambda x: x * logistic(x),
+        (0, 1),
+    ),
     "log_sigmoid": (
         prim.log_sigmoid,
-        composite_rules.log_sigmoid_derivative,
+        composite_rules.activations.log_sigmoid_derivative,
         lambda x: -mp.log1p(mp.exp(-x)),
         (1, 0),
     ),
     "softplus": (
         partial(prim.softplus, beta=0.5, threshold=INF),
-        partial(composite_rules.softplus_derivative, beta=0.5),
+        partial(composite_rules.activations.softplus_derivative, beta=0.5),
         lambda x: 2 * mp.log1p(mp.exp(x / 2)),
         (0, 1),
     ),
-    "gelu": (prim.gelu, composite_rules.gelu_derivative, lambda x: x * mp.ncdf(x), (0, 1)),
+    "gelu": (
+        prim.gelu,
+        composite_rules.activations.gelu_derivative,
+        lambda x: x * mp.ncdf(x),
+        (0, 1),
+    ),
     "gelu_tanh": (
         partial(prim.gelu, approximate=True),
-        partial(composite_rules.gelu_derivative, approximate=True),
+        partial(composite_rules.activations.gelu_derivative, approximate=True),
         lambda x: x * logistic(gelu_logit(x)),
         (0, 1),
     ),
     "mish": (
         prim.mish,
-        composite_rules.mish_derivative,
+        composite_rules.activations.mish_derivative,
         lambda x: x * mp.tanh(mp.log1p(mp.exp(x))),
         (0, 1),
     ),

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from transformations import forward, repeat
 
-import composite_rules
 import prim
+from composite_rules import arithmetic, elementary, special
 
+FORMULAS = vars(arithmetic) | vars(elementary) | vars(special)
 SIZES = [1e-20, 1e-3, 0.3, 0.5, 0.9, 0.9999, 1.0001, 1.6, 2.9, 5.2, 10.3, 20.1, 10000.25, 1e20]
 POINTS = np.array([0, *SIZES, *(-size for size in SIZES)], np.float32).astype(np.float64)
 ANY, MODEST, UNIT = np.isfinite(POINTS), abs(POINTS) < 25, abs(POINTS) < 1
@@ -48,7 +49,7 @@ def assert_within_bounds(got, want, dtype):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_closed_forms(name, x64):
     function, where = FUNCTIONS[name]
-    x, formula = POINTS[where], getattr(composite_rules, f"{name}_derivative")
+    x, formula = POINTS[where], FORMULAS[f"{name}_derivative"]
     x = x[:: SLOW.get(name, 1)]
     orders = [1, 2, 3, 4, 12]
     with mp.workdps(25 if name in SLOW else 50):
@@ -90,7 +91,7 @@ def test_hard_points_in_float32(f, order, at, want, mode):
 
 def test_derivatives_vanish_at_infinity():
     names = ["tanh", "erf", "atan", "asinh", "acosh", "log", "log_ndtr", "sinc", "digamma"]
-    formulas = [getattr(composite_rules, f"{name}_derivative") for name in names]
+    formulas = [FORMULAS[f"{name}_derivative"] for name in names]
     got = jax.jit(lambda x: [f(x, n) for f in formulas for n in (1, 2)])(np.float32("inf"))
     np.testing.assert_array_equal(got, 0)
 
