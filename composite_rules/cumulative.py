@@ -13,17 +13,20 @@ from prim.ops.cumulative import (
     _log_odds,
     _recurrence,
     along,
+    alternate,
     cummax,
     cummin,
     cumprod,
     cumsum,
     logcumsumexp,
+    padded,
     shifted,
+    woven,
 )
 from prim.ops.reductions import wide
 
 Pair = tuple[Array, Array]
-Choose = Callable[[Array, Array], Array]
+Level = tuple[Array, Array, Array, Array]
 
 
 def _rows(axis: Any, first: Array, *others: Array) -> tuple[Any, ...]:
@@ -73,53 +76,68 @@ def cumprod_double_grad(
     )
 
 
-def _share(choose: Choose, a: Array, b: Array) -> Pair:
-    """The derivatives of `choose(a, b)` in a and in b. A tie gives half to each."""
-    best = choose(a, b)
-    part = lambda own, other: (own == best) * jnp.where(other == best, 0.5, 1).astype(a.dtype)
-    return part(a, b), part(b, a)
+def _share(wins: Callable[[Array, Array], Array], a: Array, b: Array) -> Pair:
+    """The derivatives in a and in b of the one that wins. A tie gives half to each."""
+    tie = jnp.where(a == b, 0.5, jnp.zeros_like(a))
+    return jnp.where(wins(a, b), 1, tie), jnp.where(wins(b, a), 1, tie)
 
 
-def _tree_grad(choose: Choose, x: Array, out: Array, g: Array) -> Array:
-    """Pull g back through a running extreme over axis 0, along `lax.associative_scan`'s tree.
+def _tree(largest: bool, x: Array, axis: int) -> tuple[Array, list[Level]]:
+    """A running extreme along `lax.associative_scan`'s tree, and the shares at each of its levels.
 
-    The tree decides how tied entries share. It scans the pairs for the odd places, and each even
-    place then combines its own entry with the place before.
+    The tree decides how tied entries share. It scans the pairs (left, right) for the odd places,
+    and each even place then chooses between the place before and its own entry.
     """
-    n = len(x)
-    if n < 2:
+    if x.shape[axis] < 2:
+        return x, []
+    choose, wins = (jnp.maximum, jnp.greater) if largest else (jnp.minimum, jnp.less)
+    left, right, own = (alternate(x, axis, *ends) for ends in ((0, -1), (1,), (0,)))
+    odd, levels = _tree(largest, choose(left, right), axis)
+    before = padded(odd, axis, 1, x.shape[axis] % 2 - 1, -jnp.inf if largest else jnp.inf)
+    of_before, of_own = _share(wins, before, own)
+    first = lax.broadcasted_iota(jnp.int32, own.shape, axis) == 0  # has no place before to tie with
+    level = (*_share(wins, left, right), of_before, jnp.where(first, 1, of_own))
+    return woven(choose(before, own), odd, axis), [level, *levels]
+
+
+def _down_tree(levels: list[Level], g: Array, axis: int) -> Array:
+    """A cotangent of the running extreme, pulled back to its entries."""
+    if not levels:
         return g
-    pad = lambda y, *widths: lax.pad(y, y.dtype.type(0), [widths, *[(0, 0, 0)] * (x.ndim - 1)])
-    before, own = _share(choose, out[1:-1:2], x[2::2])
-    odd = g[1::2] + pad(before * g[2::2], 0, 1 - n % 2, 0)
-    pairs = _tree_grad(choose, choose(x[:-1:2], x[1::2]), out[1::2], odd)
-    left, right = _share(choose, x[:-1:2], x[1::2])
-    even = jnp.concatenate([g[:1], own * g[2::2]]) + pad(left * pairs, 0, n % 2, 0)
-    return pad(even, 0, 1 - n % 2, 1) + pad(right * pairs, 1, n % 2, 1)
+    (left, right, before, own), spare = levels[0], g.shape[axis] % 2
+    even, odd = alternate(g, axis, 0), alternate(g, axis, 1)
+    pairs = _down_tree(levels[1:], odd + padded(before * even, axis, -1, 1 - spare), axis)
+    return woven(own * even + padded(left * pairs, axis, 0, spare), right * pairs, axis)
 
 
-def _running_extreme_rules(of: Any, choose: Choose) -> tuple[Any, Any]:
-    def grad(x: Array, out: Pair, out_grad: Pair, axis: Any) -> Array:
-        at, *arrays = _rows(axis, x, out[0], out_grad[0])
-        x_grad = _tree_grad(choose, *(jnp.moveaxis(array, at, 0) for array in arrays))
-        return jnp.moveaxis(x_grad, 0, at).reshape(x.shape)
+def _up_tree(levels: list[Level], v: Array, axis: int) -> Array:
+    """How the running extreme moves as its entries move along v."""
+    if not levels:
+        return v
+    left, right, before, own = levels[0]
+    pairs = left * alternate(v, axis, 0, -1) + right * alternate(v, axis, 1)
+    odd = _up_tree(levels[1:], pairs, axis)
+    carried = before * padded(odd, axis, 1, v.shape[axis] % 2 - 1)
+    return woven(carried + own * alternate(v, axis, 0), odd, axis)
 
-    def double_grad(x: Array, out: Pair, grad_x_grad: Array, axis: Any) -> Any:
-        def combine(a: Pair, b: Pair) -> Pair:
-            left, right = _share(choose, a[0], b[0])
-            return choose(a[0], b[0]), left * a[1] + right * b[1]
 
+def _running_extreme_rules(of: Any, largest: bool) -> tuple[Any, Any]:
+    def grad(x: Array, out_grad: Pair, axis: Any) -> Array:
+        at, rows, g = _rows(axis, x, out_grad[0])
+        return _down_tree(_tree(largest, rows, at)[1], g, at).reshape(x.shape)
+
+    def double_grad(x: Array, grad_x_grad: Array, axis: Any) -> Any:
         at, rows, v = _rows(axis, x, grad_x_grad)
-        _, moved = lax.associative_scan(combine, (rows, v), axis=at)
-        return None, None, (moved.reshape(out[0].shape), None)
+        moved = _up_tree(_tree(largest, rows, at)[1], v, at)
+        return None, (moved if axis is None else moved.reshape(x.shape), None)
 
     for rule in (grad, double_grad):
         rule.__name__ = rule.__qualname__ = f"{of.name}_{rule.__name__}"
     return of.grad(grad), of.double_grad(double_grad)
 
 
-cummax_grad, cummax_double_grad = _running_extreme_rules(cummax, jnp.maximum)
-cummin_grad, cummin_double_grad = _running_extreme_rules(cummin, jnp.minimum)
+cummax_grad, cummax_double_grad = _running_extreme_rules(cummax, largest=True)
+cummin_grad, cummin_double_grad = _running_extreme_rules(cummin, largest=False)
 
 
 def _pulled(odds: Array, g: Array, axis: int) -> Array:

@@ -29,10 +29,27 @@ def _shaped(result: Array, x: Array, axis: Any) -> Array:
 
 def shifted(x: Array, axis: int, by: int, fill: float) -> Array:
     """x moved one place later (`by=1`) or earlier (`by=-1`), with `fill` in the free place."""
-    if x.shape[axis] == 0:
+    return x if x.shape[axis] == 0 else padded(x, axis, by, -by, fill)
+
+
+def padded(x: Array, axis: int, before: int, after: int, fill: float = 0) -> Array:
+    """x with more places at its ends, or with fewer where a count is negative."""
+    if before == after == 0:
         return x
-    widths = [(by, -by, 0) if a == axis else (0, 0, 0) for a in range(x.ndim)]
+    widths = [(before, after, 0) if a == axis else (0, 0, 0) for a in range(x.ndim)]
     return lax.pad(x, jnp.asarray(fill, x.dtype), widths)
+
+
+def alternate(x: Array, axis: int, start: int, stop: int | None = None) -> Array:
+    """`x[start:stop:2]` along the axis."""
+    return lax.slice_in_dim(x, start, stop, 2, axis)
+
+
+def woven(even: Array, odd: Array, axis: int) -> Array:
+    """The array with these even and odd places. A stack is one pass; adding two pads is three."""
+    spare = even.shape[axis] - odd.shape[axis]
+    both = jnp.stack([even, padded(odd, axis, 0, spare)], axis + 1)
+    return padded(lax.collapse(both, axis, axis + 2), axis, 0, -spare)
 
 
 def _running(name: str, accumulate: Any, x: Array, axis: Any, dtype: Any, label: str) -> Array:
@@ -69,9 +86,29 @@ def cumprod(x: Array, dim: int | None = None, *, dtype: Any = None) -> Array:
 @op(wrt=("decay", "x"), attrs=("axis", "transposed"))
 def _recurrence(decay: Array, x: Array, axis: int, transposed: bool = False) -> Array:
     """`h[i] = decay[i] * h[i - 1] + x[i]`, or its transpose in x, which runs from the end."""
-    combine = lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1])
-    decay = shifted(decay, axis, -1, 0) if transposed else decay
-    return lax.associative_scan(combine, (decay, x), transposed, axis)[1]
+    return (_from_end if transposed else _from_start)(decay, x, axis)
+
+
+def _from_start(decay: Array, x: Array, axis: int) -> Array:
+    """The odd places obey a recurrence of half the length, and each even one is a step further."""
+    if x.shape[axis] < 2:
+        return x
+    at = lambda y, *ends: alternate(y, axis, *ends)
+    pairs = at(decay, 1) * at(x, 0, -1) + at(x, 1)
+    odd = _from_start(at(decay, 0, -1) * at(decay, 1), pairs, axis)
+    carried = at(decay, 2) * padded(odd, axis, 0, x.shape[axis] % 2 - 1)
+    return woven(at(x, 0) + padded(carried, axis, 1, 0), odd, axis)
+
+
+def _from_end(decay: Array, x: Array, axis: int) -> Array:
+    """`h[i] = decay[i + 1] * h[i + 1] + x[i]`, likewise from its even places."""
+    if x.shape[axis] < 2:
+        return x
+    at, spare = lambda y, *ends: alternate(y, axis, *ends), x.shape[axis] % 2
+    pairs = at(x, 0) + padded(at(decay, 1) * at(x, 1), axis, 0, spare)
+    even = _from_end(padded(at(decay, 1, -1) * at(decay, 2), axis, 1, 0), pairs, axis)
+    carried = at(decay, 2) * padded(even, axis, -1, 0)
+    return woven(even, at(x, 1) + padded(carried, axis, 0, 1 - spare), axis)
 
 
 def _running_extreme(name: str, accumulate: Any, x: Array, axis: Any, dtype: Any) -> Pair:

@@ -51,6 +51,18 @@ def test_ties_share_the_derivative_as_in_jax(ours, plain, n):
         assert_allclose(jax.jit(jax.vmap(jacobian(lambda x: getattr(prim, ours)(x)[0])))(x), want)
 
 
+@pytest.mark.parametrize("n", [1, 2, 5, 6])
+def test_jacobians_follow_jax_at_odd_and_even_lengths_and_at_infinities(n):
+    x = np.random.default_rng(0).choice([-np.inf, 0, 2, np.inf, np.nan], (40, n)).astype("float32")
+    finite = np.nan_to_num(x, nan=3, posinf=0.5, neginf=-1.5)
+    ours = lambda x, y: (prim.cummax(x)[0], prim.cummin(x)[0], prim.cumprod(y))
+    plain = lambda x, y: (lax.cummax(x), lax.cummin(x), lax.cumprod(y))
+    found = lambda jacobian, f: jax.tree.leaves(jax.jit(jax.vmap(jacobian(f, (0, 1))))(x, finite))
+    want = found(jax.jacfwd, plain)
+    for jacobian in (jax.jacrev, jax.jacfwd):
+        assert_allclose(found(jacobian, ours), want)
+
+
 @both_modes
 def test_logcumsumexp_in_the_tails_and_past_minus_infinity(mode):
     points = [-50, 0, 20, 60]
