@@ -357,7 +357,7 @@ def softmax(x: Array, axis: int = -1, dtype: Any = None) -> Array:
     """
     x, axes = _logits("softmax", x, dtype), _class_axes("softmax", axis, x.ndim)
     e = jnp.exp(_below_peak(wide(x), axes))
-    return rounded(e * (1 / jnp.sum(e, axes, keepdims=True)), x)
+    return rounded(e / jnp.sum(e, axes, keepdims=True), x)
 
 
 @op(wrt="x", attrs=("axis", "dtype"))
