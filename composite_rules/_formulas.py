@@ -1,7 +1,7 @@
 """What closed forms of derivatives are built from, and the rules of ops with two inputs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,12 +9,12 @@ from jax import Array, lax
 
 from composite_rules._kinds import Cotangent, Rule, _declare, total
 from prim.core.op import Op, op
-from prim.ops._floats import bounded
+from prim.ops._precision import bounded
 
 Partials = Callable[[Array, Array, int, int], Any]  # (x, y, i, j) -> i times in x, j times in y
 
 
-def horner(coefficients: Sequence[Any], x: Array) -> Any:
+def horner(coefficients: Collection[Any], x: Array) -> Any:
     """The polynomial with these coefficients, the constant first."""
     value: Any
     *lower, value = map(float, coefficients)
@@ -23,10 +23,10 @@ def horner(coefficients: Sequence[Any], x: Array) -> Any:
     return value
 
 
-def with_parity(coefficients: Sequence[Any], x: Array) -> Any:
+def with_parity(coefficients: Collection[Any], x: Array) -> Any:
     """`horner` for an even or an odd polynomial, in half the steps."""
     odd = len(coefficients) % 2 == 0
-    value = horner(coefficients[odd::2], x * x)
+    value = horner(list(coefficients)[odd::2], x * x)
     return value * x if odd else value
 
 

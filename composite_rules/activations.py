@@ -5,7 +5,6 @@ use, in a few quantities that every order and the op itself compute alike.
 """
 
 import math
-from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -14,9 +13,10 @@ import numpy as np
 from jax import Array
 from numpy.polynomial import Polynomial, hermite_e
 
+from composite_rules._formulas import horner, with_parity
 from composite_rules._kinds import decomposed_rules, elementwise_rules
 from prim.ops._arguments import Shape
-from prim.ops._precision import wide, widened
+from prim.ops._precision import bounded, wide, widened
 from prim.ops.activations import (
     GELU_CUBIC,
     GELU_LINEAR,
@@ -51,27 +51,6 @@ from prim.ops.activations import (
     swiglu,
     swish,
 )
-
-
-def _horner(coefficients: Iterable[Any], x: Array) -> Any:
-    """A polynomial whose coefficients start from the constant."""
-    value: Any
-    *lower, value = map(float, coefficients)
-    for coefficient in reversed(lower):
-        value = value * x + coefficient if coefficient else value * x
-    return value
-
-
-def _even_or_odd(coefficients: Any, x: Array) -> Any:
-    """A polynomial in which every other coefficient is 0."""
-    if len(coefficients) % 2:
-        return _horner(coefficients[::2], x * x)
-    return x * _horner(coefficients[1::2], x * x)
-
-
-def _bounded(x: Array, limit: float) -> Array:
-    """x, for a polynomial whose cofactor is 0 beyond the limit, where inf * 0 would be NaN."""
-    return x if jnp.iscomplexobj(x) else jnp.clip(x, -limit, limit)
 
 
 def _is_double(x: Array) -> bool:
@@ -156,7 +135,7 @@ _SKEW_SERIES = (-1 / 2, 1 / 24, -1 / 240, 17 / 40320, -31 / 725760, 691 / 159667
 
 def _skew(x: Array, tail: Array) -> Array:
     """`1 - 2 sigmoid(x)`. It cancels near 0, where a short series is cheaper than a tanh."""
-    near = x * _horner(_SKEW_SERIES[: 6 if _is_double(x) else 3], x * x)
+    near = x * horner(_SKEW_SERIES[: 6 if _is_double(x) else 3], x * x)
     far = 1 - 2 * tail
     return jnp.where(jnp.abs(x) < 0.125, near, jnp.where(x.real < 0, far, -far))
 
@@ -165,7 +144,7 @@ def sigmoid_derivative(x: Array, order: int) -> Array:
     if order == 0:
         return _sigmoid(x)
     tail = _sigmoid_tail(x)
-    value = _horner(_sigmoid_polynomial(order).coef, tail * (1 - tail))
+    value = horner(_sigmoid_polynomial(order).coef, tail * (1 - tail))
     return value if order % 2 else _skew(x, tail) * value
 
 
@@ -187,7 +166,7 @@ def softplus_derivative(
 
 
 def silu_derivative(x: Array, order: int) -> Array:
-    rising = _bounded(x, SATURATED) * sigmoid_derivative(x, order)
+    rising = bounded(x, SATURATED) * sigmoid_derivative(x, order)
     return rising + order * sigmoid_derivative(x, order - 1)
 
 
@@ -209,11 +188,11 @@ def _gelu_polynomial(order: int) -> np.ndarray:
 
 
 def gelu_derivative(x: Array, order: int, approximate: bool | str = False) -> Array:
-    bounded = _bounded(x, 40.0 if _is_double(x) else 15.0)
+    within = bounded(x, 40.0 if _is_double(x) else 15.0)
     if _uses_tanh(approximate):
         logit = _gelu_logit(x)
         terms = [
-            _even_or_odd(factor.coef, bounded) * sigmoid_derivative(logit, k)
+            with_parity(factor.coef, within) * sigmoid_derivative(logit, k)
             for k, factor in enumerate(_tanh_gelu_polynomials(order))
             if factor.coef.any()
         ]
@@ -221,8 +200,8 @@ def gelu_derivative(x: Array, order: int, approximate: bool | str = False) -> Ar
     z = _erfc_argument(x)
     bell = jnp.exp(-(z * z))  # as erfc computes it
     if order == 1:
-        return _normal_cdf(x) + bounded * (1 / math.sqrt(math.tau)) * bell
-    return _even_or_odd(_gelu_polynomial(order), bounded) * bell
+        return _normal_cdf(x) + within * (1 / math.sqrt(math.tau)) * bell
+    return with_parity(_gelu_polynomial(order), within) * bell
 
 
 @cache
@@ -246,11 +225,11 @@ def mish_derivative(x: Array, order: int) -> Array:
 
     def of_gate(n: int) -> Array:
         rising = _mish_numerator(n)
-        below, above = (_horner(np.trim_zeros(c, "b"), e) for c in (rising, rising[::-1]))
+        below, above = (horner(np.trim_zeros(c, "b"), e) for c in (rising, rising[::-1]))
         return jnp.where(x.real < 0, below, above) * reciprocal ** (n + 1)
 
     lower = gate if order == 1 else of_gate(order - 1)
-    return _bounded(x, SATURATED) * of_gate(order) + order * lower
+    return bounded(x, SATURATED) * of_gate(order) + order * lower
 
 
 elu_grad, elu_double_grad = elementwise_rules(elu, elu_derivative)

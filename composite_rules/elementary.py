@@ -22,7 +22,7 @@ from composite_rules._formulas import (
     with_parity,
 )
 from composite_rules._kinds import elementwise_rules
-from prim.ops._floats import bounded
+from prim.ops._precision import bounded
 from prim.ops.elementary import (
     acos,
     acosh,

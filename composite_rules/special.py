@@ -11,6 +11,7 @@ from numpy.polynomial import Polynomial
 from composite_rules._formulas import horner, times_power, with_parity
 from composite_rules._kinds import elementwise_rules
 from composite_rules.elementary import tan_polynomial
+from prim.ops._precision import bounded
 from prim.ops.special import digamma, erfinv, half_turns, lgamma, log_ndtr, normal_tail, sinc
 
 # B2, B4, ..., B16
@@ -28,13 +29,31 @@ def _sinc_series(order: int, reach: float, eps: float) -> list[float]:
     return coefficients
 
 
+def _half_turns(x: Array) -> tuple[Array, Array]:
+    """`half_turns` by two short series, since a sine call keeps a CPU loop from vectorising.
+
+    They are as accurate, but their own derivatives are not, so they suit formulas and not ops.
+    """
+    if jnp.iscomplexobj(x):
+        return half_turns(x)
+    x = bounded(x)
+    turn = x - 2 * jnp.round(0.5 * x)
+    quarters = jnp.round(2 * turn)
+    rest = turn - 0.5 * quarters  # exact, and at most 1/4
+    powers = range(18 if x.dtype == jnp.float64 else 11)
+    series = [(-1) ** (k // 2) * math.pi**k / math.factorial(k) for k in powers]
+    sin, cos = rest * horner(series[1::2], rest * rest), horner(series[::2], rest * rest)
+    odd, sign = jnp.abs(quarters) == 1, 1 - jnp.abs(quarters)
+    return jnp.where(odd, quarters * cos, sign * sin), jnp.where(odd, -quarters * sin, sign * cos)
+
+
 def sinc_derivative(x: Array, order: int) -> Array:
     """Leibniz's rule on `z g(z) = sin(z)` gives each order from the last, but cancels near 0."""
     reach = 1 + max(order, 4) / 4
     near = jnp.abs(x) < reach / math.pi
     coefficients = _sinc_series(order, reach, float(jnp.finfo(x.dtype).eps))
     series = with_parity(coefficients, math.pi * jnp.where(near, x, 0))
-    sin, cos = half_turns(x)
+    sin, cos = _half_turns(x)
     inverse = (1 / math.pi) / jnp.where(near, 1, x)
     value = sin * inverse
     for n in range(1, order + 1):

@@ -1,5 +1,6 @@
-"""Compute in float32 or wider, and round once at the end."""
+"""Compute in float32 or wider, stay within what floats can hold, and round once at the end."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -36,6 +37,19 @@ def wide(x: Array) -> Array:
 def rounded(out: Array, *inputs: Array | None) -> Array:
     """A result of `widened` inputs, in the dtype that the inputs call for."""
     return as_dtype(out, float_dtype(*inputs))
+
+
+def rounded_once(function: Callable[[Array], Array], x: Array) -> Array:
+    """A function of several steps, computed in float32 or wider."""
+    return rounded(function(wide(x)), x)
+
+
+def bounded(x: Array, limit: float | None = None) -> Array:
+    """Real x within a limit, by default the largest float, so that `x * 0` is never NaN."""
+    if jnp.iscomplexobj(x):
+        return x
+    limit = limit or float(jnp.finfo(x.dtype).max)
+    return jnp.clip(x, -limit, limit)
 
 
 def require_real(op: str, **arrays: Array | None) -> None:

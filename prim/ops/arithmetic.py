@@ -11,8 +11,7 @@ from jax import Array
 
 from prim.core.op import describe, front, op
 from prim.ops._arguments import common_shape, is_traced
-from prim.ops._floats import rounded_once
-from prim.ops._precision import require_real
+from prim.ops._precision import require_real, rounded_once
 
 __all__ = [
     "abs",

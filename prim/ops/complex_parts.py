@@ -7,8 +7,7 @@ from jax import Array, lax
 
 from prim.core.op import op
 from prim.ops._arguments import common_shape
-from prim.ops._floats import rounded_once
-from prim.ops._precision import require_real
+from prim.ops._precision import require_real, rounded_once
 from prim.ops.elementary import atan2
 from prim.ops.rounding import heaviside
 

@@ -5,8 +5,7 @@ from jax import Array, lax
 
 from prim.core.op import op
 from prim.ops._arguments import common_shape
-from prim.ops._floats import rounded_once
-from prim.ops._precision import require_real
+from prim.ops._precision import require_real, rounded_once
 
 __all__ = [
     "acos",

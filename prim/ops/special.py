@@ -6,8 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from prim.core.op import op
-from prim.ops._floats import bounded, rounded_once
-from prim.ops._precision import as_dtype, require_real
+from prim.ops._precision import as_dtype, bounded, require_real, rounded_once
 
 __all__ = ["digamma", "erfinv", "lgamma", "log_ndtr", "sinc"]
 
