@@ -262,7 +262,7 @@ def _from_dominant(p: Array, v: Array, axes: Shape) -> Array:
     return (1 - top) * (v - jnp.sum(top * v, axes, keepdims=True))
 
 
-def _centered(p: Array, v: Array, axes: Shape) -> Array:
+def _less_mean(p: Array, v: Array, axes: Shape) -> Array:
     """v, less its mean under the probabilities p."""
     v = _from_dominant(p, v, axes)
     return v - jnp.sum(p * v, axes, keepdims=True)
@@ -271,7 +271,7 @@ def _centered(p: Array, v: Array, axes: Shape) -> Array:
 @softmax.grad
 def softmax_grad(out: Array, out_grad: Array, axis: int) -> Array:
     p, g = widened(out, out_grad)
-    return p * _centered(p, g, _class_axes("softmax", axis, p.ndim))
+    return p * _less_mean(p, g, _class_axes("softmax", axis, p.ndim))
 
 
 @softmax.double_grad
@@ -282,8 +282,8 @@ def softmax_double_grad(
     p, g = widened(out, out_grad)
     v = grad_x_grad.astype(p.dtype)
     mean = jnp.sum(p * v, axes, keepdims=True)
-    p_grad = v * _centered(p, g, axes) - _from_dominant(p, g, axes) * mean
-    return p_grad, p * _centered(p, v, axes)
+    p_grad = v * _less_mean(p, g, axes) - _from_dominant(p, g, axes) * mean
+    return p_grad, p * _less_mean(p, v, axes)
 
 
 def _probabilities(x: Array, axis: int, dtype: Any) -> tuple[Array, Shape]:
@@ -306,7 +306,7 @@ def log_softmax_double_grad(
     x: Array, out_grad: Array, grad_x_grad: Array, axis: int, dtype: Any = None
 ) -> tuple[Array, Array]:
     p, axes = _probabilities(x, axis, dtype)
-    moved = _centered(p, grad_x_grad.astype(p.dtype), axes)
+    moved = _less_mean(p, grad_x_grad.astype(p.dtype), axes)
     return -jnp.sum(out_grad.astype(p.dtype), axes, keepdims=True) * p * moved, moved
 
 

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from composite_rules.activations import sigmoid_grad
 from prim.ops._arguments import Shape
+from prim.ops._precision import summable
 from prim.ops.activations import sigmoid
 from prim.ops.cumulative import (
     _log_odds,
@@ -23,7 +24,6 @@ from prim.ops.cumulative import (
     shifted,
     woven,
 )
-from prim.ops.reductions import wide
 
 Pair = tuple[Array, Array]
 Level = tuple[Array, Array, Array, Array]
@@ -31,7 +31,7 @@ Level = tuple[Array, Array, Array, Array]
 
 def _rows(axis: Any, first: Array, *others: Array) -> tuple[Any, ...]:
     """The axis to run along, then the arrays as the op saw them, in the first one's precision."""
-    rows, at = along("running reduction", wide(first), axis)
+    rows, at = along("running reduction", summable(first), axis)
     return at, rows, *(x.reshape(rows.shape).astype(rows.dtype) for x in others)
 
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from composite_rules._kinds import decomposed_rules, elementwise_rules
-from composite_rules.activations import _centered, _dominant
+from composite_rules.activations import _dominant, _less_mean
 from prim.ops.activations import softmax
 from prim.ops.losses import (
     _binary_loss,
@@ -53,7 +53,7 @@ def _surprisal_double_grad(
     x: Array, index: Array, counted: Array, out_grad: Array, grad_x_grad: Array, axis: int
 ) -> tuple[Array, Array]:
     p = softmax(_padded(x, counted), axis)
-    moved = _centered(p, grad_x_grad, (axis,))
+    moved = _less_mean(p, grad_x_grad, (axis,))
     return out_grad * p * moved, -_picked(moved, index, axis)
 
 

@@ -8,8 +8,9 @@ from jax import Array, lax
 from composite_rules._kinds import Cotangent
 from composite_rules.gathering import or_zero
 from prim.core.results import unbroadcast
-from prim.ops._along_axis import widened, with_size
+from prim.ops._along_axis import with_size
 from prim.ops._arguments import Shape, integers
+from prim.ops._precision import summable
 from prim.ops.rearranging import flip, pad, pad_widths, roll
 from prim.ops.shape import full
 
@@ -86,7 +87,7 @@ def pad_grad(
         x_grad = _pad(out_grad, [-width for pair in widths for width in pair], value=0)
         is_margin = lax.pad(jnp.zeros(x_shape, bool), True, [(*pair, 0) for pair in widths])
         return x_grad, unbroadcast(jnp.where(is_margin, out_grad, 0), ()).reshape(value_shape)
-    x_grad = widened(out_grad)
+    x_grad = summable(out_grad)
     for axis, (before, after) in enumerate(widths):
         if before or after:
             x_grad = _folded(x_grad, axis, before, after, mode)

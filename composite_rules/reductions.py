@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from composite_rules._kinds import Cotangent, total
+from composite_rules.activations import _dominant, _less_mean
 from prim.ops import reductions
 from prim.ops._arguments import Shape, some_axes
+from prim.ops._precision import summable
 from prim.ops.reductions import (
     _centered,
     _direction,
@@ -28,7 +30,6 @@ from prim.ops.reductions import (
     std,
     trace,
     var,
-    wide,
 )
 
 
@@ -57,7 +58,7 @@ def sum_double_grad(grad_x_grad: Array, axis: Any, dtype: Any, keepdim: bool) ->
 
 @mean.grad
 def mean_grad(x_shape: Shape, out_grad: Array, axis: Any, keepdim: bool) -> Array:
-    g = wide(out_grad)
+    g = summable(out_grad)
     n = count(x_shape, _axes(axis, x_shape), g.dtype)
     return sum_grad(x_shape, g / jnp.where(n == 0, 1, n), axis, keepdim)
 
@@ -110,7 +111,7 @@ def _moved_products(x: Array, v: Array, g: Array) -> tuple[Cotangent, Array]:
 
 
 def _product_rows(x: Array, out_grad: Array, axes: Shape, keepdim: bool) -> tuple[Array, Array]:
-    g = _as_rows(wide(_kept(out_grad, axes, keepdim)), axes)
+    g = _as_rows(summable(_kept(out_grad, axes, keepdim)), axes)
     return _as_rows(x.astype(g.dtype), axes), g
 
 
@@ -133,7 +134,7 @@ def prod_double_grad(
 
 def _ties(x: Array, out: Array, axes: Shape, keepdim: bool) -> tuple[Array, Array]:
     """1 at the entries that equal the extreme, and how many of them there are."""
-    chosen = (x == _kept(out, axes, keepdim)).astype(wide(x).dtype)
+    chosen = (x == _kept(out, axes, keepdim)).astype(summable(x).dtype)
     return chosen, jnp.sum(chosen, axes, keepdims=keepdim)
 
 
@@ -141,12 +142,12 @@ def _extreme_rules(of: Any) -> tuple[Any, Any]:
     def grad(x: Array, out: Array, out_grad: Array, axis: Any, keepdim: bool) -> Array:
         axes = _axes(axis, x.shape)
         chosen, ties = _ties(x, out, axes, keepdim)
-        return chosen * _kept(wide(out_grad) / ties, axes, keepdim)
+        return chosen * _kept(summable(out_grad) / ties, axes, keepdim)
 
     def double_grad(x: Array, out: Array, grad_x_grad: Array, axis: Any, keepdim: bool) -> Any:
         axes = _axes(axis, x.shape)
         chosen, ties = _ties(x, out, axes, keepdim)
-        return None, None, _inner(chosen, wide(grad_x_grad), axes, keepdim) / ties
+        return None, None, _inner(chosen, summable(grad_x_grad), axes, keepdim) / ties
 
     for rule in (grad, double_grad):
         rule.__name__ = rule.__qualname__ = f"{of.name}_{rule.__name__}"
@@ -173,8 +174,8 @@ def _centered_double_grad(grad_x_grad: Array, axes: Shape) -> Array:
 def var_grad(
     x: Array, out_grad: Array, axis: Any, unbiased: bool | None, keepdim: bool, correction: float
 ) -> Array:
-    x, axes = wide(x), _axes(axis, x.shape)
-    weight = wide(out_grad) * (2 / freedom(x, axes, unbiased, correction))
+    x, axes = summable(x), _axes(axis, x.shape)
+    weight = summable(out_grad) * (2 / freedom(x, axes, unbiased, correction))
     return _kept(weight, axes, keepdim) * _centered(x, axes).conj()
 
 
@@ -188,7 +189,7 @@ def var_double_grad(
     keepdim: bool,
     correction: float,
 ) -> tuple[Array, Array]:
-    x, v, axes = wide(x), wide(grad_x_grad), _axes(axis, x.shape)
+    x, v, axes = summable(x), summable(grad_x_grad), _axes(axis, x.shape)
     # Centring v too keeps the rounding error of x's mean out of a shift of all entries.
     moved = _inner(_centered(x, axes).conj(), _centered(v, axes), axes, keepdim)
     return (
@@ -212,9 +213,9 @@ def _direction_grad(length: Array, out: Array, out_grad: Array, axes: Shape) -> 
 
 def _spread(x: Array, out: Array, axes: Shape, unbiased: bool, keepdim: bool) -> tuple[Any, ...]:
     """The norm of x's deviations, and the number that divides it to give std."""
-    if out.dtype != wide(x).real.dtype:  # in half precision, out has too few digits
-        out = std(wide(x), axes, unbiased, keepdim)
-    root = jnp.sqrt(freedom(wide(x), axes, unbiased))
+    if out.dtype != summable(x).real.dtype:  # in half precision, out has too few digits
+        out = std(summable(x), axes, unbiased, keepdim)
+    root = jnp.sqrt(freedom(summable(x), axes, unbiased))
     return _kept(out, axes, keepdim) * root, root
 
 
@@ -224,7 +225,7 @@ def std_grad(
 ) -> Array:
     axes = _axes(axis, x.shape)
     length, root = _spread(x, out, axes, unbiased, keepdim)
-    return _kept(out_grad / root, axes, keepdim) * _direction(wide(x), length, axes)
+    return _kept(out_grad / root, axes, keepdim) * _direction(summable(x), length, axes)
 
 
 @std.double_grad
@@ -237,35 +238,22 @@ def std_double_grad(
     unbiased: bool,
     keepdim: bool,
 ) -> tuple[Array, None, Array]:
-    v, axes = wide(grad_x_grad), _axes(axis, x.shape)
+    v, axes = summable(grad_x_grad), _axes(axis, x.shape)
     length, root = _spread(x, out, axes, unbiased, keepdim)
-    direction = _direction(wide(x), length, axes)
+    direction = _direction(summable(x), length, axes)
     x_grad = _kept(out_grad / root, axes, keepdim) * _direction_grad(length, direction, v, axes)[0]
     return x_grad, None, _inner(direction, _centered(v, axes), axes).reshape(out.shape) / root
 
 
-def _dominant(shares: Array) -> Array:
-    """1 at the share, if any, of 3/4 or more. Unlike a comparison, this fuses into a sum."""
-    return jnp.floor(shares + 0.25)
-
-
 @_shares.grad
 def _shares_grad(out: Array, out_grad: Array, axes: Shape) -> Array:
-    """`p * (v - sum(p * v))`, which is the same for v less any constant.
-
-    Less v's value at a dominant entry, that entry's `p - p * p` is a sum of the small shares.
-    """
-    v = out_grad
-    if not jnp.iscomplexobj(out):
-        top = _dominant(out)
-        v = (1 - top) * (v - _inner(top, v, axes))
-    return out * (v - _inner(out, v, axes))
+    return out * _less_mean(out, out_grad, axes)
 
 
 @logsumexp.grad
 def logsumexp_grad(x: Array, out_grad: Array, axis: Any, keepdim: bool) -> Array:
     axes = _axes(axis, x.shape)
-    return _kept(wide(out_grad), axes, keepdim) * _shares(wide(x), axes)
+    return _kept(summable(out_grad), axes, keepdim) * _shares(summable(x), axes)
 
 
 @logsumexp.double_grad
@@ -273,8 +261,8 @@ def logsumexp_double_grad(
     x: Array, out_grad: Array, grad_x_grad: Array, axis: Any, keepdim: bool
 ) -> tuple[Array, Array]:
     axes = _axes(axis, x.shape)
-    shares, v = _shares(wide(x), axes), wide(grad_x_grad)
-    x_grad = _kept(wide(out_grad), axes, keepdim) * _shares_grad(shares, v, axes)
+    shares, v = _shares(summable(x), axes), summable(grad_x_grad)
+    x_grad = _kept(summable(out_grad), axes, keepdim) * _shares_grad(shares, v, axes)
     return x_grad, _inner(shares, v, axes, keepdim)
 
 
@@ -329,14 +317,14 @@ def norm_grad(x: Array, out: Array, out_grad: Array, p: Any, axis: Any, keepdim:
     p, axes = exponent(p), _axes(axis, x.shape)
     if p == 0 or x.size == 0:
         return None
-    return _kept(out_grad, axes, keepdim) * _slope(wide(x), out, p, axes, keepdim)
+    return _kept(out_grad, axes, keepdim) * _slope(summable(x), out, p, axes, keepdim)
 
 
 @norm.double_grad
 def norm_double_grad(
     x: Array, out: Array, out_grad: Array, grad_x_grad: Array, p: Any, axis: Any, keepdim: bool
 ) -> tuple[Cotangent, None, Cotangent]:
-    x, v, p, axes = wide(x), wide(grad_x_grad), exponent(p), _axes(axis, x.shape)
+    x, v, p, axes = summable(x), summable(grad_x_grad), exponent(p), _axes(axis, x.shape)
     if p == 0 or x.size == 0:
         return None, None, None
     slope, g = _slope(x, out, p, axes, keepdim), _kept(out_grad, axes, keepdim)

@@ -12,9 +12,9 @@ from composite_rules._kinds import Cotangent, through, times, total
 from composite_rules.gathering import masked_fill_double_grad, masked_fill_grad, or_zero
 from prim.core.results import broadcasts, unbroadcast
 from prim.ops import _keys
-from prim.ops._along_axis import widened
 from prim.ops._arguments import Shape
 from prim.ops._bounds import from_front
+from prim.ops._precision import summable
 from prim.ops.gathering import _add_along_axis, gather_nd, index_list, take_along_axis, where
 from prim.ops.indexing import index_select
 from prim.ops.scattering import (
@@ -199,7 +199,7 @@ class _Writes:
 
     def products(self, values: Array) -> Array:
         """For each entry, the product of the values written to it."""
-        factors = widened(self.from_values(values))
+        factors = summable(self.from_values(values))
         ones = full(self.shape, 1, factors.dtype)
         return put_along_axis(
             ones, self.positions, factors, self.axis, "mul", broadcast=self.broadcast, drop=True
@@ -208,13 +208,13 @@ class _Writes:
     def others(self, values: Array, direction: Cotangent = None) -> tuple[Array, Cotangent]:
         """For each write, the product of the other values for its entry; and how that moves."""
         kept = self.positions < self.shape[self.axis]  # a dropped value may well be NaN
-        factors = jnp.where(kept, widened(self.from_values(values)), 1)
+        factors = jnp.where(kept, summable(self.from_values(values)), 1)
         moved = through(lambda d: jnp.where(kept, d, 0), direction)
         return product_of_others(self.positions, factors, moved, self.axis)
 
 
 def _shared(x: Array, counts: Array) -> Array:
-    wide = widened(x)
+    wide = summable(x)
     return (wide / counts.astype(wide.dtype)).astype(x.dtype)
 
 
@@ -238,10 +238,10 @@ def put_along_axis_grad(
         share = _shared(out_grad, counts)
         arr_grad, per_write = where(entry_ties, share, 0), where(write_ties, writes.read(share), 0)
     elif reduce in _PRODUCTS:
-        arr_grad = writes.own(widened(out_grad) * writes.products(values))
-        per_write = widened(writes.read(out_grad)) * writes.others(values)[0]
+        arr_grad = writes.own(summable(out_grad) * writes.products(values))
+        per_write = summable(writes.read(out_grad)) * writes.others(values)[0]
         if include_self:
-            per_write *= widened(writes.read(arr))
+            per_write *= summable(writes.read(arr))
     else:
         share = _shared(out_grad, writes.counts()) if reduce == "mean" else out_grad
         arr_grad, per_write = writes.own(share), writes.read(share)
@@ -266,7 +266,7 @@ def put_along_axis_double_grad(
     per_entry, per_write = grad_arr_grad, through(writes.from_values, grad_values_grad)
     if reduce == "assign":
         return None, None, None, writes.assigned(per_entry, per_write)
-    per_entry, per_write = through(widened, per_entry), through(widened, per_write)
+    per_entry, per_write = through(summable, per_entry), through(summable, per_write)
     if reduce in _PRODUCTS:
         return _product_double_grad(writes, arr, values, out_grad, per_entry, per_write)
     if reduce in _EXTREMES:
@@ -288,10 +288,10 @@ def _product_double_grad(
 ) -> tuple[Cotangent, Cotangent, None, Cotangent]:
     """An entry is a product, so a second derivative is the product of all but two factors."""
     others, others_moved = writes.others(values, per_write)
-    seeds, product_moved = widened(writes.read(out_grad)), times(per_write, others)
+    seeds, product_moved = summable(writes.read(out_grad)), times(per_write, others)
     arr_grad = None
     if writes.include_self:
-        own = widened(writes.read(arr))
+        own = summable(writes.read(arr))
         arr_grad = writes.added(None, times(product_moved, seeds))
         others_moved = total(
             times(others_moved, own), times(through(writes.read, per_entry), others)

@@ -86,9 +86,3 @@ def put(
     scatter_numbers = lax.ScatterDimensionNumbers(*numbers)
     part = scatter(part, starts, updates, scatter_numbers, mode="drop", unique_indices=distinct)
     return part if part.shape == x.shape else lax.dynamic_update_slice(x, part, (0,) * x.ndim)
-
-
-def widened(x: Array) -> Array:
-    """x in a dtype fit for a running total, which in half precision would soon stall."""
-    half = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
-    return x.astype(jnp.float32) if half else x

@@ -34,6 +34,12 @@ def wide(x: Array) -> Array:
     return widened(x)[0]
 
 
+def summable(x: Array) -> Array:
+    """`wide` for floats, as a total in half precision would soon stall. Integers stay integers."""
+    half = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+    return x.astype(jnp.float32) if half else x
+
+
 def rounded(out: Array, *inputs: Array | None) -> Array:
     """A result of `widened` inputs, in the dtype that the inputs call for."""
     return as_dtype(out, float_dtype(*inputs))

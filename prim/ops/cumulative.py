@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from prim.core.op import op
 from prim.ops._arguments import one_axis
-from prim.ops.reductions import inexact, require_order, wide
+from prim.ops._precision import summable
+from prim.ops.reductions import inexact, require_order
 
 __all__ = ["cummax", "cummin", "cumprod", "cumsum", "logcumsumexp"]
 
@@ -55,7 +56,7 @@ def woven(even: Array, odd: Array, axis: int) -> Array:
 def _running(name: str, accumulate: Any, x: Array, axis: Any, dtype: Any, label: str) -> Array:
     rows, at = along(name, x if dtype is None else x.astype(dtype), axis, label)
     if jnp.issubdtype(rows.dtype, jnp.inexact):
-        return _shaped(accumulate(wide(rows), at).astype(rows.dtype), x, axis)
+        return _shaped(accumulate(summable(rows), at).astype(rows.dtype), x, axis)
     return _shaped(accumulate(rows, at, dtype), x, axis)
 
 
@@ -180,7 +181,7 @@ def logcumsumexp(x: Array, axis: int | None = None, dtype: Any = None) -> Array:
     x = inexact(x if dtype is None else x.astype(dtype))
     require_order("logcumsumexp", x)
     rows, at = along("logcumsumexp", x, axis)
-    top, excess = _running_sums(wide(rows), at)
+    top, excess = _running_sums(summable(rows), at)
     return _shaped(top + jnp.log1p(excess), x, axis).astype(x.dtype)
 
 

@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from prim.core.op import op
 from prim.ops._arguments import common_shape
-from prim.ops.reductions import inexact, wide
+from prim.ops._precision import summable
+from prim.ops.reductions import inexact
 
 __all__ = ["det", "slogdet", "solve"]
 
@@ -71,7 +72,7 @@ def solve(x: Array, y: Array, left: bool = True) -> Array:
             f"({n},), {x.shape[:-1]} or {f'(..., {n}, k)' if left else f'(..., k, {n})'}."
         )
     dtype = inexact(jnp.zeros((), jnp.result_type(x, y))).dtype
-    x, y = wide(x.astype(dtype)), wide(y.astype(dtype))
+    x, y = summable(x.astype(dtype)), summable(y.astype(dtype))
     y = y[..., None] if vectors else y if left else y.mT
     batch = common_shape("solve", x=x[..., :1, :1], y=y[..., :1, :1])[:-2]
 
@@ -114,7 +115,7 @@ def slogdet(x: Array) -> tuple[Array, Array]:
     -1.0 0.0
     """
     x = _square("slogdet", x)
-    sign, log = _sign_and_log(wide(x), _factorize(wide(x)))
+    sign, log = _sign_and_log(summable(x), _factorize(summable(x)))
     return sign.astype(x.dtype), log.astype(x.real.dtype)
 
 
@@ -156,8 +157,8 @@ def det(x: Array) -> Array:
     """
     x = _square("det", x)
     if x.shape[-1] in (1, 2, 3):  # a short polynomial, far quicker than a factorisation
-        return _expansion(wide(x), tuple(range(x.shape[-1]))).astype(x.dtype)
-    return _determinant(wide(x), _factorize(wide(x))).astype(x.dtype)
+        return _expansion(summable(x), tuple(range(x.shape[-1]))).astype(x.dtype)
+    return _determinant(summable(x), _factorize(summable(x))).astype(x.dtype)
 
 
 def _adjugate_series(steps: Sequence[Array], identity: Array) -> Array:

@@ -11,6 +11,7 @@ from prim.core.op import describe, front, op
 from prim.ops import _along_axis
 from prim.ops._arguments import Shape, common_shape, integer, is_traced, one_axis, stored_as
 from prim.ops._bounds import READ, concrete_index, from_front, position
+from prim.ops._precision import summable
 from prim.ops.indexing import Run, _checked_along, _read
 
 __all__ = [
@@ -224,7 +225,7 @@ def _add_along_axis(arr: Array, indices: Array, values: Array, axis: int, broadc
     """The transpose of `take_along_axis`, added to arr."""
     axis %= arr.ndim
     positions = from_front(indices, arr.shape[axis])
-    wide = _along_axis.widened(arr)
+    wide = summable(arr)
     return _along_axis.put(lax.scatter_add, wide, positions, values, axis, broadcast).astype(
         arr.dtype
     )
@@ -326,7 +327,7 @@ def _rows_within_norm(weight: Array, max_norm: float, norm_type: float) -> Array
     def norms(rows: Array) -> Array:
         return jnp.linalg.vector_norm(rows, axis=1, keepdims=True, ord=norm_type)
 
-    wide = _along_axis.widened(weight)
+    wide = summable(weight)
     too_long = norms(lax.stop_gradient(wide)) > max_norm
     # A row of zeros, which is never too long, has a norm with no derivative.
     scale = max_norm / (norms(jnp.where(too_long, wide, 1)) + 1e-7)
@@ -338,5 +339,5 @@ def _slowed_by_frequency(weight: Array, ids: Array) -> Array:
     """The same table, but each row's derivative is divided by its count among the ids."""
     counts = jnp.zeros(weight.shape[0], np.int32).at[ids].add(1, mode="drop")
     fixed = lax.stop_gradient(weight)
-    zeros = _along_axis.widened(jnp.where(jnp.isfinite(fixed), weight - fixed, 0))
+    zeros = summable(jnp.where(jnp.isfinite(fixed), weight - fixed, 0))
     return fixed + (zeros / jnp.maximum(counts, 1)[:, None].astype(zeros.dtype)).astype(fixed.dtype)

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from prim.core.op import describe, op
 from prim.ops._arguments import Shape, integer, one_axis, some_axes
+from prim.ops._precision import summable
 
 __all__ = [
     "amax",
@@ -34,12 +35,6 @@ def inexact(x: Array) -> Array:
     return x.astype(float if x.dtype.itemsize == 8 else jnp.float32)
 
 
-def wide(x: Array) -> Array:
-    """x, in float32 if it is in half precision."""
-    is_half = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
-    return x.astype(jnp.float32) if is_half else x
-
-
 def count(shape: Shape, axes: Shape, dtype: Any) -> Array:
     """How many entries each result is made from. The sizes may be symbolic."""
     return jnp.asarray(math.prod(shape[a] for a in axes)).astype(dtype)
@@ -54,7 +49,7 @@ def require_order(name: str, x: Array) -> None:
 
 
 def _like(x: Array, result: Array, axes: Shape, keepdim: bool) -> Array:
-    """A result computed with `keepdims` from `wide(x)`, in the shape and precision asked for."""
+    """A `keepdims` result from `summable(x)`, in the shape and precision asked for."""
     dtype = x.dtype if jnp.iscomplexobj(result) else jnp.finfo(x.dtype).dtype
     return (result if keepdim else result.squeeze(axes)).astype(dtype)
 
@@ -201,8 +196,8 @@ def var(
             f"var: unbiased is {unbiased} and correction is {correction}. Give only one of them."
         )
     x, axes = inexact(x), some_axes("var", axis, x.ndim)
-    squares = jnp.sum(_squared(_centered(wide(x), axes)), axes, keepdims=True)
-    return _like(x, squares / freedom(wide(x), axes, unbiased, correction), axes, keepdim)
+    squares = jnp.sum(_squared(_centered(summable(x), axes)), axes, keepdims=True)
+    return _like(x, squares / freedom(summable(x), axes, unbiased, correction), axes, keepdim)
 
 
 @op(wrt="x", attrs=("axis", "unbiased", "keepdim"))
@@ -216,8 +211,8 @@ def std(x: Array, axis: Any = None, unbiased: bool = True, keepdim: bool = False
     [0. 0. 0.]
     """
     x, axes = inexact(x), some_axes("std", axis, x.ndim)
-    length = _euclidean_norm(_centered(wide(x), axes), axes)
-    return _like(x, length / jnp.sqrt(freedom(wide(x), axes, unbiased)), axes, keepdim)
+    length = _euclidean_norm(_centered(summable(x), axes), axes)
+    return _like(x, length / jnp.sqrt(freedom(summable(x), axes, unbiased)), axes, keepdim)
 
 
 @op(wrt=("x", "length"), attrs="axes")
@@ -244,7 +239,7 @@ def logsumexp(x: Array, axis: Any = None, keepdim: bool = False) -> Array:
     [0.5 0.  0.5]
     """
     x, axes = inexact(x), some_axes("logsumexp", axis, x.ndim)
-    terms, shift = _exponentials(wide(x), axes)
+    terms, shift = _exponentials(summable(x), axes)
     return _like(x, jnp.log(jnp.sum(terms, axes, keepdims=True)) + shift, axes, keepdim)
 
 
@@ -316,7 +311,7 @@ def norm(
     5.0e+30
     """
     x = inexact(x if dtype is None else x.astype(dtype))
-    p, axes, values = exponent(p), some_axes("norm", axis, x.ndim), wide(x)
+    p, axes, values = exponent(p), some_axes("norm", axis, x.ndim), summable(x)
     if p == 0:
         result = jnp.sum(values != 0, axes, keepdims=True)
     elif p == 1:

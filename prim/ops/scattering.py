@@ -9,9 +9,10 @@ from jax import Array, lax
 from prim.core.op import describe, front, op
 from prim.core.results import broadcasts
 from prim.ops import _along_axis, _keys
-from prim.ops._along_axis import widened, with_size
+from prim.ops._along_axis import with_size
 from prim.ops._arguments import Shape, integer, integers, is_traced, one_axis, stored_as
 from prim.ops._bounds import WRITE, concrete_index, position
+from prim.ops._precision import summable
 from prim.ops.gathering import checked_indices, checked_points, coordinates, index_list
 from prim.ops.indexing import Run, _add, _checked_along, _write
 
@@ -255,7 +256,7 @@ def put_along_axis(
         extreme = lax.scatter_max if reduce == "amax" else lax.scatter_min
         return _along_axis.put(extreme, arr, positions, values, axis, broadcast)
     combine = lax.scatter_add if reduce in ("add", "mean") else lax.scatter_mul
-    out = _along_axis.put(combine, widened(arr), positions, values, axis, broadcast)
+    out = _along_axis.put(combine, summable(arr), positions, values, axis, broadcast)
     if reduce == "mean":
         counts = term_counts(arr.shape, positions, axis, broadcast, include_self).astype(out.dtype)
         out = out // counts if jnp.issubdtype(out.dtype, jnp.integer) else out / counts
