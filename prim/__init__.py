@@ -11,7 +11,7 @@ from prim.ops._bounds import with_bounds_checks
 from prim.program.backward import append_backward, gradients
 from prim.program.decomposition import decompose
 from prim.program.program import Program, make_program
-from prim.rewriting.rewriter import rewrite
+from prim.rewriting.staging import rewrite
 from prim.taylor.operators import (
     biharmonic,
     derivative,

@@ -8,13 +8,13 @@ import numpy as np
 
 from prim.checking.report import Mismatch
 
-_USABLE = 1e-4  # a reference less certain than this, relative to its largest entry, is not one
-
 
 @dataclass(frozen=True)
 class Tolerance:
     relative: float  # to the largest entry of the array
     absolute: float  # what rounding leaves where the terms of a derivative cancel
+    usable: float = 1e-4  # a reference less certain than this, relatively, is not one
+    magnified: float = 1e5  # how much dividing by a difference's step magnifies rounding
 
 
 def largest(arrays: Any) -> float:
@@ -41,8 +41,8 @@ def compare(
     for i, name in enumerate(names):
         ours, theirs = _wide(got[i]), _wide(expected[i])
         scale, bound = largest(theirs), 0.0 if bounds is None else bounds[i]
-        noise = 1e5 * tolerance.absolute if bounds else 0.0  # dividing by the step magnifies it
-        usable = np.isfinite(theirs) & (bound <= _USABLE * scale + noise)
+        noise = tolerance.magnified * tolerance.absolute if bounds else 0.0
+        usable = np.isfinite(theirs) & (bound <= tolerance.usable * scale + noise)
         if not usable.all():
             note = "not smooth here" if np.isfinite(theirs).all() else "not finite"
         with np.errstate(all="ignore"):

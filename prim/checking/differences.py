@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 _STEPS = (1e-3, 1e-5, 1e-7, 1e-9)
+_FLOAT32_STEPS = (2.0**-5, 2.0**-8)
 _GOOD_ENOUGH = 1e-7
 
 
@@ -26,7 +27,7 @@ def central(
     middle = at(0.0)
     best = [np.full(y.shape, np.nan, np.result_type(y, float)) for y in middle]
     bounds = [np.full(y.shape, np.inf) for y in middle]
-    for h in _STEPS:
+    for h in _STEPS if eps < 1e-10 else _FLOAT32_STEPS:
         for i, values in enumerate(zip(at(-h), at(-h / 2), middle, at(h / 2), at(h))):
             with np.errstate(all="ignore"):
                 estimate, bound = _extrapolate([y.astype(best[i].dtype) for y in values], h, eps)

@@ -20,6 +20,7 @@ from prim.core.jaxprs import Mask
 
 JAX, DIFFERENCES, CHECKED = "jax.grad", "finite differences", "rev"
 _EPS = float(np.finfo(float).eps)
+_COARSEST = float(np.finfo(np.float32).eps)  # in half precision, differences tell nothing
 _SMALL = 10_000  # with fewer entries than this, compiling takes longer than running
 
 
@@ -65,6 +66,8 @@ class Trial:
     def _compare(self, names: Sequence[str], got: Any, expected: Any, bounds: Any = None) -> Any:
         rtol = self.rtol if self.rtol is not None else max(1e-6, min(2e3 * self.eps, 0.1))
         tolerance = Tolerance(rtol, min(100 * self.eps, 0.01) * self.magnitude)
+        if self.eps > _EPS:
+            tolerance = replace(tolerance, usable=1e-2, magnified=100)
         return compare(names, got, expected, tolerance, bounds)
 
     def _guarded(self, mode: str, order: int, rows: Callable[[], Any], plain: Any = None) -> Any:
@@ -95,7 +98,7 @@ class Trial:
                 yield self._row(mode, k, JAX, **self._compare(names, got[k - 1], expected[k - 1]))
 
     def _no_differences(self, mode: str) -> list[Row]:
-        note = "the function does not run in float64"
+        note = "the function computes in half precision"
         row = lambda k: self._row(mode, k, DIFFERENCES, status="unavailable", note=note)
         return [row(k) for k in range(1, self.order + 1)]
 
@@ -108,7 +111,7 @@ class Trial:
                 "rev", self.gradients, lambda: plain(self.point, self.direction)
             )
             yield from (
-                self._no_differences("rev") if self.eps > _EPS else self._reverse_differences()
+                self._no_differences("rev") if self.eps > _COARSEST else self._reverse_differences()
             )
             yield self._linearity()
 
@@ -182,7 +185,7 @@ class Trial:
             got = ours(self.inputs, direction)
             self.magnitude = max(self.magnitude, largest(got))
             yield from self._against_jax("fwd", got[1:], lambda: plain(self.inputs, direction)[1:])
-            if self.eps > _EPS:
+            if self.eps > _COARSEST:
                 yield from self._no_differences("fwd")
                 return
             lower = lambda xs: jax.tree.leaves(ours(xs, direction)[:-1])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.interpreters import ad
 
 from prim.core.compat import Aval
@@ -15,6 +16,11 @@ Flat = Callable[..., Sequence[Any]]
 def zeros(aval: Aval) -> Any:
     """Unlike `jnp.zeros`, this keeps the sharding and the varying axes."""
     return ad.zeros_like_aval(aval)
+
+
+def any_cotangent(aval: Aval) -> Any:
+    """A point at which to transpose a rule. Not 0, where a rule may guard against 0 * NaN."""
+    return zeros(aval) + np.ones((), aval.dtype)
 
 
 def tangent_avals(avals: Sequence[Aval], mask: Mask) -> Values:

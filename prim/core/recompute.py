@@ -13,6 +13,9 @@ from prim.core.compat import Settings
 from prim.core.jaxprs import Mask, Traced, Values, compact, spread
 from prim.core.primitive import Call, memoized
 
+# The name of a custom JVP of ours that only saves work, so that its function may be opened.
+SHORTCUT = "prim_shortcut"
+
 
 class Recomputed(Call):
     name, role = "recomputed", "region"
@@ -27,9 +30,9 @@ class Recomputed(Call):
     def _evaluate(self, *xs: Any) -> Values:
         return jaxprs.evaluate(self._body, xs)
 
-    def _as_one_call(self, f: autodiff.Flat, avals: Values) -> Traced:
+    def _as_one_call(self, f: autodiff.Flat, avals: Values, kind: Any = None) -> Traced:
         inner = self.trace(f, avals).without_zeros()
-        call = Recomputed(inner.jaxpr, self.settings)
+        call = kind(inner) if kind else Recomputed(inner.jaxpr, self.settings)
         return self.trace(lambda *args: spread(call(*compact(args)), inner.outputs), avals)
 
     @memoized
@@ -37,7 +40,7 @@ class Recomputed(Call):
         n = len(live)
         tangent = lambda *args: autodiff.push_forward(self._evaluate, args[:n], args[n:])[1]
         avals = [*self.in_avals, *autodiff.tangent_avals(self.in_avals, live)]
-        return self._as_one_call(tangent, avals)
+        return self._as_one_call(tangent, avals, lambda inner: _Tangent(inner, self, live))
 
     def push_forward(self, xs: Sequence[Any], tangents: Sequence[Any]) -> tuple[Values, Values]:
         return self(*xs), self._tangent(jaxprs.present(tangents))(*xs, *tangents)
@@ -45,3 +48,26 @@ class Recomputed(Call):
     @memoized
     def transpose(self, linear: Mask, seeded: Mask) -> Traced:
         return self._as_one_call(*self.transposition(self._evaluate, linear, seeded))
+
+
+class _Tangent(Recomputed):
+    """Its transpose is taken from the region itself, in which a `custom_vjp` is still whole."""
+
+    def __init__(self, tangent: Traced, of: Recomputed, live: Mask) -> None:
+        super().__init__(tangent.jaxpr, of.settings)
+        self.of, self.live, self.moving = of, live, tangent.outputs
+
+    @memoized
+    def transpose(self, linear: Mask, seeded: Mask) -> Traced:
+        n = len(self.live)
+        if any(linear[:n]):
+            return super().transpose(linear, seeded)
+        wanted = tuple(map(bool, spread(linear[n:], self.live)))
+
+        def pull(*args: Any) -> Values:
+            seeds = spread(args[len(linear) :], self.moving)
+            grads = autodiff.pull_back(self.of._evaluate, args[:n], wanted, seeds)
+            return [None] * n + [grad for grad, is_live in zip(grads, self.live) if is_live]
+
+        avals = [*self.of.in_avals, *[None] * (len(linear) - n)]
+        return self._as_one_call(pull, [*avals, *autodiff.tangent_avals(self.out_avals, seeded)])

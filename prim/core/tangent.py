@@ -48,7 +48,7 @@ class Tangent(Call):
 
         def transposed(*args: Any) -> Values:
             residuals, tangents = self._split(args)
-            origin = spread(map(autodiff.zeros, self.out_avals), self.moving)
+            origin = spread(map(autodiff.any_cotangent, self.out_avals), self.moving)
             pull = lambda *cotangents: pullback(*residuals, *cotangents)
             seeds = masked(tangents, pullback.outputs)
             return compact(autodiff.pull_back(pull, origin, self.moving, seeds))

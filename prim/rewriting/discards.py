@@ -22,6 +22,7 @@ from prim.rewriting.structure import MOVES, is_elementwise, mixed_axes, name_of,
 _DROPPING = frozenset(
     ["slice", "gather", "dynamic_slice", "dynamic_update_slice", "split", "unstack"]
 )
+_EXTREMES = frozenset({"max", "min", "reduce_max", "reduce_min"})
 _WRITES = frozenset({"scatter", "scatter-add"})
 
 
@@ -58,7 +59,7 @@ class Discards:
         name, inherited = eqn.primitive.name, self.level(eqn)
         if name == "select_n" or name in _DROPPING or (name == "scatter" and i == 0):
             return Discard.ANYTHING
-        if name in ("max", "min") or (name == "mul" and self._may_be_zero(eqn.invars[1 - i])):
+        if name in _EXTREMES or (name == "mul" and self._may_be_zero(eqn.invars[1 - i])):
             return max(inherited, Discard.NUMBERS)
         if name == "dot_general" and inherited < Discard.ANYTHING:
             return Discard.NONE
@@ -121,6 +122,9 @@ class Discards:
                 if is_reduced
                 else outs[0].any(tuple(axes), keepdims=True)
             )
+            if name in _EXTREMES:
+                beats = jnp.greater if name == "reduce_max" else jnp.less
+                rows &= ~beats(jnp.expand_dims(value(eqn.outvars[0]), axes), value(eqn.invars[0]))
             return jnp.broadcast_to(rows, shape)
         return jnp.broadcast_to(jnp.stack([out.any() for out in outs]).any(), shape)
 

@@ -3,6 +3,7 @@
 Each takes an equation and the jaxpr around it, and gives an equal expression, or None.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +16,10 @@ from prim import ops
 from prim.core import jaxprs
 from prim.core.batching import unmapped
 from prim.rewriting import library
-from prim.rewriting.structure import MOVES, body_of, mixed_axes, name_of, op_of
+from prim.rewriting.structure import body_of, mixed_axes, name_of, op_of
 
 _DEEPEST = 8  # equations between a root and its square
+_COPIES = "broadcast_in_dim reshape squeeze transpose rev slice gather dynamic_slice".split()
 
 
 class Surroundings:
@@ -64,52 +66,71 @@ def _exponent(eqn: JaxprEqn, around: Surroundings) -> Any:
     )
 
 
-def _is_even(exponent: Any) -> bool:
-    return isinstance(exponent, (int, float)) and exponent > 0 and exponent % 2 == 0
-
-
 def even_power_of_a_root(eqn: JaxprEqn, around: Surroundings) -> Any:
     """norm(x) ** 2 = sum(x ** 2), which has no kink."""
     exponent = _exponent(eqn, around)
-    square = _square_of(eqn.invars[0], around, _DEEPEST) if _is_even(exponent) else None
-    return square and jnp.broadcast_to(square() ** int(exponent // 2), eqn.outvars[0].aval.shape)
+    if not (isinstance(exponent, (int, float)) and exponent > 0 and exponent % 2 == 0):
+        return None
+    base, shape = eqn.invars[0], eqn.outvars[0].aval.shape
+    if square := _radicand(base, around):
+        return jnp.broadcast_to(square() ** int(exponent // 2), shape)
+    if square := _square_of_a_multiple(base, around, _DEEPEST):
+        # Squaring each factor by itself can overflow, so that is done only at the kink.
+        usual = jaxprs.bind(eqn, list(map(around.value, eqn.invars)))[0]
+        return jnp.where(around.value(base) == 0, square() ** int(exponent // 2), usual)
+    return None
 
 
-def _square_of(atom: Any, around: Surroundings, depth: int) -> Callable[[], Any] | None:
-    """How to square a root of a sum of squares, or a multiple of one, without the root."""
+def root_times_its_multiple(eqn: JaxprEqn, around: Surroundings) -> Any:
+    """(c r) r = c r ** 2, which is how Python reads `-0.5 * r * r`."""
+    for multiple, root in (eqn.invars, eqn.invars[::-1]) if eqn.primitive.name == "mul" else ():
+        inner = around.maker(multiple, "mul", "div", "neg")
+        places = [i for i, atom in enumerate(inner.invars) if atom is root] if inner else []
+        if not inner or len(places) != 1 or (inner.primitive.name, *places) == ("div", 1):
+            continue
+        if square := _radicand(root, around):
+            xs = [square() if atom is root else around.value(atom) for atom in inner.invars]
+            return jaxprs.bind(inner, xs)[0]
+    return None
+
+
+def _radicand(atom: Any, around: Surroundings) -> Callable[[], Any] | None:
+    """If the atom is a square root, how to compute what it is the root of."""
     eqn = around.maker(atom)
-    if eqn is None or depth == 0 or len(eqn.outvars) != 1 or atom.aval.dtype.kind == "c":
+    if eqn is None or len(eqn.outvars) != 1 or atom.aval.dtype.kind == "c":
         return None
     name, xs = eqn.primitive.name, lambda: list(map(around.value, eqn.invars))
     if name == "sqrt" or (name == "pow" and around.number(eqn.invars[1]) == 0.5):
-        return (lambda: xs()[0]) if _is_nonnegative(eqn.invars[0], around, depth) else None
+        # Where the root is NaN, the derivatives stay so.
+        validity = lambda root: lax.stop_gradient(jnp.where(jnp.isnan(root), root, 1))
+        return lambda: xs()[0] * validity(around.value(atom))
     if (axes := _two_norm_axes(eqn)) is not None:
         return lambda: jnp.sum(xs()[0] ** 2, axes).reshape(atom.aval.shape)
     if name_of(eqn) == "hypot" and (op_of(eqn) is ops.hypot or library.op_for(eqn)):
         return lambda: xs()[0] ** 2 + xs()[1] ** 2
-    if name == "abs" and eqn.invars[0].aval.dtype.kind != "c":
-        return lambda: xs()[0] ** 2
-    if name == "abs":
+    if name == "abs" and eqn.invars[0].aval.dtype.kind == "c":
         return lambda: xs()[0].real ** 2 + xs()[0].imag ** 2
-    if name not in (
-        "mul",
-        "div",
-        "neg",
-        *(MOVES - {"pad", "concatenate", "stack", "dynamic_update_slice"}),
-    ):
-        return None
-    squares = [
-        _square_of(operand, around, depth - 1) for operand in eqn.invars[: 1 + (name == "mul")]
-    ]
-    if not any(squares):
-        return None
-    if name == "neg":
+    return None
+
+
+def _square_of_a_multiple(atom: Any, around: Surroundings, depth: int) -> Callable[[], Any] | None:
+    """If the atom is a root, scaled or moved about, how to square it without the root."""
+    eqn = around.maker(atom, "mul", "div", "neg", *_COPIES)
+    if eqn is None or depth == 0 or atom.aval.dtype.kind == "c":
+        return _radicand(atom, around)
+    name, factors = eqn.primitive.name, eqn.invars[: 1 + (eqn.primitive.name == "mul")]
+    squares = [_square_of_a_multiple(factor, around, depth - 1) for factor in factors]
+    if name == "neg" or not any(squares):
         return squares[0]
-    if name in MOVES:
-        return lambda: jaxprs.bind(eqn, [squares[0](), *xs()[1:]])[0]  # type: ignore[misc]
-    return lambda: jaxprs.bind(
-        eqn, [s() if s else lax.square(x) for s, x in zip([*squares, None], xs())]
-    )[0]
+    fill = eqn.params.get("fill_value")
+    squared = eqn if fill is None else eqn.replace(params={**eqn.params, "fill_value": fill**2})
+    other = (lambda x: x) if name in _COPIES else lax.square
+
+    def square() -> Any:
+        pairs = itertools.zip_longest(squares, map(around.value, eqn.invars))
+        return jaxprs.bind(squared, [s() if s else other(x) for s, x in pairs])[0]
+
+    return square
 
 
 def _two_norm_axes(eqn: JaxprEqn) -> tuple[int, ...] | None:
@@ -123,27 +144,6 @@ def _two_norm_axes(eqn: JaxprEqn) -> tuple[int, ...] | None:
         eqns = {inner.primitive.name: inner for inner in jaxprs.inline(body_of(eqn)).eqns}
         return eqns["reduce_sum"].params["axes"] if "sqrt" in eqns else None
     return None
-
-
-def _is_nonnegative(atom: Any, around: Surroundings, depth: int) -> bool:
-    """Whether it is a sum of squares. The root of anything else may be NaN, and must stay so."""
-    eqn, number = around.maker(atom), around.number(atom)
-    if eqn is None or depth == 0 or number is not None:
-        return isinstance(number, (int, float)) and number >= 0
-    if eqn.primitive.name == "dot_general":
-        contracted, paired = eqn.params["dimension_numbers"]
-        is_own_dot = eqn.invars[0] is eqn.invars[1] and contracted[0] == contracted[1]
-        return is_own_dot and paired[0] == paired[1] and atom.aval.ndim == len(paired[0])
-    if eqn.primitive.name in (
-        "add",
-        "mul",
-        "div",
-        "reduce_sum",
-        "broadcast_in_dim",
-        "reshape",
-    ) and all(_is_nonnegative(operand, around, depth - 1) for operand in eqn.invars):
-        return True
-    return _is_even(_exponent(eqn, around))
 
 
 def log_of_summed_exponentials(eqn: JaxprEqn, around: Surroundings) -> Any:
@@ -181,8 +181,9 @@ def exponential_with_a_zero_weight(eqn: JaxprEqn, around: Surroundings) -> Any:
         or around.number(choice.invars[1]) != -np.inf
     ):
         return None
-    test = around.maker(choice.invars[0], "ne")
-    if not test or test.invars[0] is not eqn.invars[1] or around.number(test.invars[1]) != 0:
+    test = around.maker(around.source(choice.invars[0]), "ne")
+    is_of_weight = test and around.source(test.invars[0]) is around.source(eqn.invars[1])
+    if not test or not is_of_weight or around.number(test.invars[1]) != 0:
         return None
     weight, z = (
         around.value(eqn.invars[1]),
@@ -211,6 +212,7 @@ def product_over_duplicates(eqn: JaxprEqn, around: Surroundings) -> Any:
 
 ALL = (
     even_power_of_a_root,
+    root_times_its_multiple,
     log_of_summed_exponentials,
     exponential_with_a_zero_weight,
     product_over_duplicates,

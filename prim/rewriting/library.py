@@ -70,10 +70,8 @@ def _functions() -> dict[str, tuple[Function, Function]]:
 
 def op_for(eqn: JaxprEqn) -> Function | None:
     """Our function for what the equation computes, if we have a better one."""
-    if any(
-        getattr(atom.aval, "dtype", np.dtype(int)) in (np.complex64, np.complex128)
-        for atom in eqn.invars
-    ):
+    is_complex = lambda atom: jaxprs.is_inexact(atom.aval) and atom.aval.dtype.kind == "c"
+    if any(map(is_complex, eqn.invars)) and name_of(eqn) != "det":
         return None
     if eqn.primitive.name in _PRIMITIVES:
         return registry()[_PRIMITIVES[eqn.primitive.name]]
@@ -146,6 +144,8 @@ def _norm_for(body: ClosedJaxpr) -> Function | None:
     elif names == ["abs", "pow", "reduce_sum", "pow"] and isinstance(eqns[1].invars[1], Literal):
         order = float(eqns[1].invars[1].val)
     else:
+        return None
+    if order < 2 or not order.is_integer():  # these have kinks wherever one entry is 0
         return None
     total = eqns[names.index("reduce_sum")]
     if total.invars[0].aval.shape != body.in_avals[0].shape or not total.params["axes"]:

@@ -24,13 +24,14 @@ from prim.taylor.series import add_all
 Function = Callable[..., Any]
 
 MAX_ORDER = 16  # coefficients carry 1 / order!, which has to leave room in float32's range
+_FLOAT16_ORDER = 7
 _FEW = 6  # directions; up to this many are always carried in full
 
 
 class _Expansion:
     """f, traced at x. Its results are lists with one item for each leaf of f's output."""
 
-    def __init__(self, f: Callable[[Any], tuple[Any, Any]], x: jax.Array) -> None:
+    def __init__(self, name: str, f: Callable[[Any], tuple[Any, Any]], x: jax.Array) -> None:
         self._tree: Any
 
         def leaves(x: Any) -> Any:
@@ -39,7 +40,7 @@ class _Expansion:
             return list(map(jnp.asarray, flat)), aux
 
         jaxpr, _, self._build = walker.stage(leaves, (x,), {})
-        self.x, self._jaxpr = x, rewritten(jaxpr)
+        self.name, self.x, self._jaxpr = name, x, rewritten(jaxpr)
 
     def tree(self, leaves: Sequence[Any]) -> Any:
         return jax.tree.unflatten(self._tree, leaves)
@@ -47,6 +48,11 @@ class _Expansion:
     def along(self, space: Space, directions: Any) -> list[Jet]:
         """The jets of f's leaves, with a row of coefficients for each row of `directions`."""
         x, where = self.x, None
+        if x.dtype == np.float16 and space.order > _FLOAT16_ORDER:
+            raise TypeError(
+                f"{self.name}: x is float16, whose range ends at order {_FLOAT16_ORDER}, but the "
+                f"order is {space.order}. Use float32."
+            )
         if space.count and space.count > _FEW and isinstance(directions, np.ndarray):
             used = np.where(directions != 0, np.arange(space.count)[:, None], space.count)
             used = np.sort(used, 0)[: max(1, (directions != 0).sum(0).max())].astype(np.int32)
@@ -104,7 +110,7 @@ def _operator(
         return (result[0], result[1]) if has_aux else (result, None)
 
     def g(x: Any, *args: Any, **kwargs: Any) -> Any:
-        expansion = _Expansion(lambda x: paired(x, args, kwargs), _point(name, x, rank))
+        expansion = _Expansion(name, lambda x: paired(x, args, kwargs), _point(name, x, rank))
         result = take(expansion)
         return (result, expansion.aux) if has_aux else result
 

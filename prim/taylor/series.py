@@ -101,7 +101,7 @@ def _jvp(eqn: JaxprEqn, xs: Sequence[Any], tangents: Sequence[Any]) -> Values:
         return autodiff.push_forward(f, xs, tangents)[1]
     avals = [var.aval for var in eqn.outvars]  # it has no JVP, so transpose its backward pass
     smooth = tuple(map(jaxprs.is_inexact, avals))
-    origin = jaxprs.spread(map(autodiff.zeros, compact(masked(avals, smooth))), smooth)
+    origin = jaxprs.spread(map(autodiff.any_cotangent, compact(masked(avals, smooth))), smooth)
     pull = lambda *cotangents: autodiff.pull_back(f, xs, jaxprs.present(tangents), cotangents)
     return autodiff.pull_back(pull, origin, smooth, tangents)
 

@@ -16,7 +16,7 @@ from prim.core import autodiff, compat, jaxprs, walker
 from prim.core.jaxprs import Values, compact, masked
 from prim.core.op import describe
 from prim.core.primitive import call_of
-from prim.core.recompute import Recomputed
+from prim.core.recompute import SHORTCUT, Recomputed
 from prim.taylor.series import add_all
 
 # The bytes that a tile's values may take. On a CPU they should stay in cache. Elsewhere they should
@@ -200,6 +200,7 @@ def _with_gradient_in_one_pass(tile_total: Callable[..., Values], tiling: _Tilin
 
     if tiling.steps == 1:
         return mean
+    mean.__name__ = mean.__qualname__ = SHORTCUT
     function = jax.custom_jvp(mean)
     function.defjvp(jvp, symbolic_zeros=True)
     return function

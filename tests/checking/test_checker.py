@@ -173,3 +173,10 @@ def test_the_command(capsys, monkeypatch):
     with pytest.raises(SystemExit):
         cli.main(["check", "index_ad"])
     assert "Did you mean index_add" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.05])
+def test_a_custom_vjp_that_computes_in_float32(factor):
+    sine = jax.custom_vjp(lambda x: jnp.sin(x))
+    sine.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (factor * g * jnp.cos(x),))
+    assert prim.check(lambda x: sine(x.astype("float32")), X, order=1).ok == (factor == 1)

@@ -184,3 +184,9 @@ def test_a_callback_rule_needs_a_double_grad_rule_for_forward_mode():
     np.testing.assert_allclose(forward(sine)(1.0), np.cos(1), rtol=1e-6)
     hessian = jax.hessian(lambda x: sine(x) ** 2)(1.0)
     np.testing.assert_allclose(hessian, 2 * np.cos(2), rtol=1e-5)
+
+
+def test_forward_mode_of_a_rule_that_guards_a_zero_cotangent():
+    sine = prim.op(lambda x: jnp.sin(x))
+    sine.grad(lambda x, out_grad: jnp.where(out_grad == 0, 0, out_grad * jnp.cos(x)))
+    np.testing.assert_allclose([forward(sine)(2.0), prim.derivative(sine)(2.0)], np.cos(2), 1e-6)

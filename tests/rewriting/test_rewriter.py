@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen
+from flax import linen, nnx
 from jax import lax
 from jax.scipy import special
 from transformations import DERIVATIVES, WRAPPERS, forward, repeat, while_loop
@@ -78,6 +78,35 @@ MENDED = {
     ),
     "root written out": (lambda t: jnp.square(jnp.sqrt(t**2 + (2 * t) ** 2)), 0.0, [0, 10]),
     "our norm": (lambda t: prim.norm(array([3 * t, 4 * t])) ** 2.0, 0.0, [0, 50]),
+    "gaussian by a product": (
+        lambda t: jnp.exp(-0.5 * (r := norm(array([3 * t, 4 * t]))) * r),
+        0.0,
+        [0, -25],
+    ),
+    "variance by its root": (lambda t: jnp.std(array([t, -t])) ** 2, 0.0, [0, 2]),
+    "huge factor": (
+        lambda t: (norm(array([t])) / np.float32(1e25)) ** 2 * 1e25,
+        np.float32(1e25),
+        [2, 0],
+    ),
+    "filled gather": (
+        lambda t: ((jnp.take(jnp.sqrt(array([t + 1])), array([5]), fill_value=3) * t) ** 2).sum(),
+        0.0,
+        [0, 18],
+    ),
+    "entry below the maximum": (lambda t: jnp.sqrt(array([t, t + 4])).max(), 0.0, [1 / 4, -1 / 32]),
+    "shared zero weight": (
+        lambda t: jax.nn.logsumexp(array([[0.0, 1]] * 2), 1, array([1, t])).mean(),
+        0.0,
+        [np.e, -(np.e**2)],
+    ),
+    "inside batch_mean": (
+        lambda t: prim.batch_mean(
+            lambda a: jnp.where(a * t > 0, jnp.sqrt(a * t), 0), array([1.0, -1]), 1
+        ),
+        1.0,
+        [1 / 4, -1 / 8],
+    ),
     "whole powers": (lambda t: (t ** jnp.arange(4)).sum(), 0.0, [1, 2]),
     "constant zero factor": (lambda t: special.xlogy(0, t), 0.0, [0, 0]),
     "product over duplicates": (
@@ -191,6 +220,24 @@ def test_other_arguments_and_no_retracing():
     count = len(traces)
     assert jax.grad(lambda x: run(x)["y"])(jnp.float32(0)) == 1
     assert run(jnp.float32(3))["y"].shape == () and len(traces) == count
+
+
+def test_numpy_arguments_whose_values_are_needed():
+    f = prim.rewrite(lambda x, mask: x[mask].sum())
+    assert jax.grad(f)(jnp.ones(2), np.array([True, False])).tolist() == [1, 0]
+
+
+def test_modules_that_change():
+    linear, x = nnx.Linear(2, 1, rngs=nnx.Rngs(0)), jnp.ones((3, 2))
+    f = prim.rewrite(linear)
+    before = f(x)
+    linear.kernel[...] *= 2
+    np.testing.assert_allclose(f(x), 2 * before)
+    normalise, g = nnx.BatchNorm(2, rngs=nnx.Rngs(0)), prim.rewrite(lambda m, x: m(x).sum())
+    g(normalise, x)
+    assert normalise.mean[0] > 0
+    with pytest.raises(TypeError, match="in place.*nnx.split"):
+        jax.grad(g, 1)(normalise, x)
 
 
 KEY = jax.random.key(0)

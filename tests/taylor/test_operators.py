@@ -94,6 +94,7 @@ def test_the_gradient_of_a_biharmonic():
         (lambda: prim.derivative(wave, -1), ValueError, "order is -1"),
         (lambda: prim.derivative(wave, 1.5), TypeError, "order is 1.5.*whole number"),
         (lambda: prim.derivatives_up_to(wave, 1000), ValueError, "limit, 16"),
+        (lambda: prim.derivative(wave, 8)(np.float16(1)), TypeError, "float16.*order 7"),
         (lambda: prim.derivative(wave)(1), TypeError, "x is int.*float dtype"),
         (lambda: prim.derivative(wave)(K), ValueError, r"scalar, but has shape \(5,\).*vmap"),
         (lambda: prim.partials(wave, [(5,)])(K), ValueError, r"holds \(5,\).*0 to 4"),

@@ -73,3 +73,13 @@ def test_half_precision_adds_in_float32():
 def test_bad_input(xs, tile, message):
     with pytest.raises(ValueError, match=f"batch_mean: .*{message}"):
         prim.batch_mean(jnp.sin, xs, tile)
+
+
+def test_a_custom_vjp_in_a_tile():
+    sine = jax.custom_vjp(lambda x: jnp.sin(x))
+    sine.defvjp(lambda x: (sine(x), x), lambda x, g: (2 * g * jnp.cos(x),))
+    grad = jax.grad(lambda xs: prim.batch_mean(sine, xs, 4))
+    np.testing.assert_allclose(grad(XS), 2 * np.cos(XS) / 11, rtol=1e-5)
+    np.testing.assert_allclose(
+        jax.grad(lambda xs: grad(xs).sum())(XS), -2 * np.sin(XS) / 11, rtol=1e-5
+    )
