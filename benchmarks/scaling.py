@@ -28,7 +28,7 @@ def programs() -> None:
         p: Any = chain
         print(f"{length:6} ops:", end="")
         for name, stage in (
-            ("trace", lambda f: prim.make_program(f, jnp.ones(4))),
+            ("trace", lambda f: prim.make_program(f, 1.0)),
             ("append", prim.append_backward),
             ("decompose", prim.decompose),
         ):
