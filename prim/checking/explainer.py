@@ -239,7 +239,8 @@ def _explained(
         there = ", ".join(f"{np.broadcast_to(x, bad.shape)[_first(bad)]:.6g}" for x in operands)
         detail = f"At entry {_first(bad)}, {name} is given {there}."
     else:
-        detail = f"{name} is given {', '.join(np.array2string(x, threshold=12, edgeitems=1, precision=4) for x in operands)}."
+        brief = partial(np.array2string, threshold=12, edgeitems=1, precision=4)
+        detail = f"{name} is given {', '.join(map(brief, operands))}."
     detail = " ".join(detail.split())
     place = place or {"input": f"the operand of {name}", "entry": _first(bad) if bad.ndim else ()}
     source = source_info_util.summarize(eqn.source_info)
