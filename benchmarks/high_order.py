@@ -7,6 +7,7 @@ Each peer runs whole and with its gradient added up over tiles, and its better t
 """
 
 import argparse
+import importlib.util
 import logging
 import math
 from collections.abc import Callable
@@ -125,6 +126,9 @@ def main() -> None:
     parser.add_argument("--residual", action="store_true")
     parser.add_argument("--plot", metavar="FILE")
     options = parser.parse_args()
+    needed = ["folx"] * ("folx" in options.peers) + ["matplotlib"] * bool(options.plot)
+    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+        parser.error(f'{missing[0]} is missing. In the repository, run: pip install ".[bench]"')
     logging.disable(logging.WARNING)  # folx logs each of its fallbacks
     rate, results = matmul_rate(), {}
     print(f"{machine()}; a 2048 x 2048 matrix product runs at {rate / 1e9:.0f} GFLOP/s")

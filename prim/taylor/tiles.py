@@ -52,7 +52,7 @@ def batch_mean(f: Callable[[Any], Any], xs: Any, tile: int | str = "auto") -> An
         outs = [out.astype(_accumulator(out.dtype)) for out in outs]
         if counts is not None:
             outs = [jnp.where(counts.reshape(-1, *[1] * (out.ndim - 1)), out, 0) for out in outs]
-        return [out.sum(0) / np.asarray(size, out.dtype) for out in outs]
+        return [out.sum(0) / jnp.asarray(size).astype(out.dtype) for out in outs]
 
     means = _with_gradient_in_one_pass(tile_total, tiling)(shared, leaves)
     dtypes = [

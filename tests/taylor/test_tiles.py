@@ -83,3 +83,9 @@ def test_a_custom_vjp_in_a_tile():
     np.testing.assert_allclose(
         jax.grad(lambda xs: grad(xs).sum())(XS), -2 * np.sin(XS) / 11, rtol=1e-5
     )
+
+
+def test_a_symbolic_batch_is_one_tile():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch"), "float32")
+    exported = jax.export.export(jax.jit(lambda xs: prim.batch_mean(jnp.square, xs)))(shape)
+    assert exported.call(jnp.arange(5.0)) == 6
