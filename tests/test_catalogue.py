@@ -79,7 +79,7 @@ def test_half_precision_keeps_its_dtype(name, dtype):
         pytest.skip("its dtype does not come from a real input")
     derivative, point = up_to(2, f, dtype)
     with jax.numpy_dtype_promotion("strict"):
-        outs = jax.eval_shape(f, f.inputs)
+        outs = jax.eval_shape(f, point[: len(f.inputs)])
     assert {x.dtype for x in jax.tree.leaves((outs, jax.eval_shape(derivative, point)))} == {
         np.dtype(dtype)
     }
