@@ -85,8 +85,8 @@ MENDED = {
     ),
     "variance by its root": (lambda t: jnp.std(array([t, -t])) ** 2, 0.0, [0, 2]),
     "huge factor": (
-        lambda t: (norm(array([t])) / np.float32(1e25)) ** 2 * 1e25,
-        np.float32(1e25),
+        lambda t: (norm(array([t])) / np.float32(1e25)) ** 2 * 1e35,
+        np.float32(1e15),
         [2, 0],
     ),
     "filled gather": (
