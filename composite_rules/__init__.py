@@ -25,13 +25,12 @@ from composite_rules import (
     sorting,
     special,
 )
-from prim.core.op import registry as _registry
+from prim.core.op import our_ops as _our_ops
 
 _RULES = {
     f"{name}_{role}": rule.function
-    for name, op in _registry().items()
-    for role, rule in op._rules.items()
-    if op._ours
+    for name, op in _our_ops().items()
+    for role, rule in op.rules.items()
 }
 globals().update(_RULES)
 __all__ = sorted(_RULES)

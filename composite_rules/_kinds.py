@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from prim.core.op import Op, op
+from prim.core.op import Op, definition_of, op
 from prim.core.signature import cotangent_name
+from prim.core.values import add_all
 
 Cotangent = Array | None
 Rule = Callable[..., Any]
@@ -18,8 +19,7 @@ Formula = Callable[..., Any]  # (x, order, *attributes) -> that derivative at x,
 
 def total(*terms: Cotangent) -> Cotangent:
     """The sum of the terms that are present."""
-    present = [term for term in terms if term is not None]
-    return sum(present[1:], present[0]) if present else None
+    return add_all(terms)
 
 
 def through(linear: Callable[[Array], Any], cotangent: Cotangent) -> Any:
@@ -75,7 +75,8 @@ def decomposed_rules(of: Op) -> tuple[Rule, Rule]:
 
     JAX's transformations run that chain directly. These functions give it a name.
     """
-    names = list(inspect.signature(of).parameters)
+    definition = definition_of(of)
+    names = definition.signature.names
     smooth = [name for name in names if name in of.wrt]
 
     def pulled(f: Callable[..., Any], values: dict[str, Any], wrt: Sequence[str], seed: Any) -> Any:
@@ -85,7 +86,9 @@ def decomposed_rules(of: Op) -> tuple[Rule, Rule]:
         return grads[0] if len(grads) == 1 else grads
 
     def grad(out_grad: Any, **values: Any) -> Any:
-        return pulled(lambda values: of._signature.call(of, values), values, of.wrt, out_grad)
+        return pulled(
+            lambda values: definition.signature.call(of, values), values, of.wrt, out_grad
+        )
 
     def double_grad(**values: Any) -> Any:
         seeds = tuple(values.pop(cotangent_name(name)) for name in of.wrt)

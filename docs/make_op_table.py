@@ -39,7 +39,10 @@ def row(op: prim.Op) -> str:
     if not rules:
         return f"| `{op.name}` | composite | | {parts(forward)} | |"
     needs = forward.site.needs("grad")
-    kept = ", ".join(name for name in (*op._signature.inputs, "out") if name in needs) or "nothing"
+    kept = (
+        ", ".join(name for name in (*forward.site.op.signature.inputs, "out") if name in needs)
+        or "nothing"
+    )
     grad, double_grad = [*map(parts, rules), "zero"][:2]
     return f"| `{op.name}` | {op.kind or ''} | {kept} | {grad} | {double_grad} |"
 

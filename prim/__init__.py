@@ -6,12 +6,14 @@ from prim.checking.explainer import Explanation, explain
 from prim.checking.report import Report
 from prim.core.errors import RuleError
 from prim.core.op import Op, op, registry
+from prim.core.op import our_ops as _our_ops
 from prim.ops import *
 from prim.ops._bounds import with_bounds_checks
 from prim.program.backward import append_backward, gradients
 from prim.program.decomposition import decompose
 from prim.program.program import Program, make_program
 from prim.rewriting.staging import rewrite
+from prim.taylor.mean import batch_mean
 from prim.taylor.operators import (
     biharmonic,
     derivative,
@@ -20,10 +22,9 @@ from prim.taylor.operators import (
     partials,
     value_grad_laplacian,
 )
-from prim.taylor.tiles import batch_mean
 
 __all__ = [
-    *sorted(name for name, declared in registry().items() if declared._ours),
+    *sorted(_our_ops()),
     *"Explanation Op Program Report RuleError append_backward batch_mean biharmonic check".split(),
     *"decompose derivative derivatives_up_to explain gradients laplacian make_program op".split(),
     *"partials registry rewrite value_grad_laplacian with_bounds_checks".split(),

@@ -14,10 +14,11 @@ from prim.checking import derivatives
 from prim.checking.samples import all_samples
 from prim.checking.subject import Subject
 from prim.core import walker
+from prim.core.op import our_ops
 from prim.core.primitive import call_of
 from prim.program.decomposition import BASE_PRIMITIVES
 
-OPS = sorted(name for name, op in prim.registry().items() if op._ours)
+OPS = sorted(our_ops())
 each_op = pytest.mark.parametrize("name", OPS)
 
 
@@ -41,7 +42,9 @@ def test_every_op_is_public_and_has_samples_and_named_rules():
         op = getattr(prim, name)
         assert name in prim.__all__ and ">>>" in op.__doc__
         for role in ("grad", "double_grad") if op.wrt else ():
-            assert getattr(composite_rules, f"{name}_{role}") is op._rules[role].function
+            assert (
+                getattr(composite_rules, f"{name}_{role}") is our_ops()[name].rules[role].function
+            )
         assert op.wrt or "no derivative" in " ".join(op.__doc__.split())
 
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from prim.checking.report import Mismatch
 
+Fields = dict[str, Any]  # of a row: its status, and its error, mismatch or note
+
 
 @dataclass(frozen=True)
 class Tolerance:
@@ -35,8 +37,8 @@ def compare(
     expected: Sequence[Any],
     tolerance: Tolerance,
     bounds: Sequence[Any] | None = None,
-) -> dict[str, Any]:
-    """The fields of a row. `bounds` are the reference's own errors."""
+) -> Fields:
+    """`bounds` are the reference's own errors."""
     worst, mismatch, error, note = 1.0, None, 0.0, ""
     for i, name in enumerate(names):
         ours, theirs = _wide(got[i]), _wide(expected[i])

@@ -4,6 +4,7 @@ A *point* is f's inputs followed by one cotangent w for each output. Reverse mod
 <w, f(x)> in all of the point, so order 2 exercises every result of a double-grad rule.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 
 from prim.checking.subject import Flat
 from prim.core import autodiff
-from prim.core.jaxprs import Mask, Values, compact, masked
+from prim.core.values import Mask, Values, compact, masked, selected
 
 Arrays = Sequence[Any]
 
@@ -78,7 +79,7 @@ def with_some_inputs(f: Flat, inputs: Mask, point: Arrays, direction: Arrays) ->
 
     def along(point: Arrays) -> Any:
         gradient = autodiff.pull_back(lambda *xs: f(xs), point[:count], inputs, point[count:])
-        return pairing(compact(gradient), compact(masked(direction[:count], inputs)))
+        return pairing(compact(gradient), selected(direction[:count], inputs))
 
     return jax.grad(along)(list(point))
 
@@ -92,3 +93,9 @@ def under_vmap(f: Flat, neighbour: Arrays) -> Flat:
         return [out[0] for out in jax.vmap(f, [axes])(pairs)]
 
     return first
+
+
+def uneven(like: Any) -> Any:
+    """A direction whose entries all differ, so that no symmetry hides a fault."""
+    entries = 1 + jnp.sin(1 + jnp.arange(math.prod(like.shape))) / 2
+    return entries.reshape(like.shape).astype(like.dtype)

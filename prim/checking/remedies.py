@@ -3,6 +3,9 @@
 _DISCARDED = "If a where, an index or a mask discards that entry, prim.rewrite(f) mends this."
 _USUAL = f"{_DISCARDED} Otherwise keep its operands finite and inside its domain, or use float64."
 
+FOR_AN_INPUT = "Clean the input, or discard those entries with a where and use prim.rewrite(f)."
+FOR_AN_OVERFLOW = "Rescale f, or use float64."
+
 # The names of some ops -> their remedy.
 _REMEDIES = {
     "sqrt rsqrt cbrt": (

@@ -8,7 +8,8 @@ import numpy as np
 from jax.interpreters import ad
 
 from prim.core.compat import Aval
-from prim.core.jaxprs import Mask, Values, compact, is_inexact, masked, present, spread
+from prim.core.dataflow import is_inexact
+from prim.core.values import Mask, Values, compact, masked, merge, present, selected, spread
 
 Flat = Callable[..., Sequence[Any]]
 
@@ -16,6 +17,11 @@ Flat = Callable[..., Sequence[Any]]
 def zeros(aval: Aval) -> Any:
     """Unlike `jnp.zeros`, this keeps the sharding and the varying axes."""
     return ad.zeros_like_aval(aval)
+
+
+def or_zeros(values: Sequence[Any], avals: Sequence[Aval]) -> Values:
+    """A value for each type, with zeros for those that are absent."""
+    return [zeros(aval) if value is None else value for value, aval in zip(values, avals)]
 
 
 def any_cotangent(aval: Aval) -> Any:
@@ -29,13 +35,13 @@ def tangent_avals(avals: Sequence[Aval], mask: Mask) -> Values:
 
 def _of_live(f: Flat, xs: Sequence[Any], live: Mask) -> Flat:
     """f as a function of its live operands alone."""
-    return lambda *some: f(*(x if s is None else s for x, s in zip(xs, spread(some, live))))
+    return lambda *some: f(*merge(some, live, xs))
 
 
 def push_forward(f: Flat, xs: Sequence[Any], tangents: Sequence[Any]) -> tuple[Values, Values]:
     """f's results and their tangents."""
     live = present(tangents)
-    outs, moved = jax.jvp(_of_live(f, xs, live), compact(masked(xs, live)), compact(tangents))
+    outs, moved = jax.jvp(_of_live(f, xs, live), selected(xs, live), compact(tangents))
     smooth = [out is not None and is_inexact(jax.typeof(out)) for out in outs]
     return list(outs), masked(moved, smooth)
 
@@ -43,7 +49,5 @@ def push_forward(f: Flat, xs: Sequence[Any], tangents: Sequence[Any]) -> tuple[V
 def pull_back(f: Flat, xs: Sequence[Any], live: Mask, cotangents: Sequence[Any]) -> Values:
     """The cotangents of f's live operands."""
     partial, seeded = _of_live(f, xs, live), present(cotangents)
-    _, pullback = jax.vjp(
-        lambda *some: compact(masked(partial(*some), seeded)), *compact(masked(xs, live))
-    )
+    _, pullback = jax.vjp(lambda *some: selected(partial(*some), seeded), *selected(xs, live))
     return spread(pullback(compact(cotangents)), live)

@@ -7,21 +7,23 @@ steps of its body until it becomes one contraction or one scatter. The derivativ
 call are mapped calls again, so this holds at every order and in both modes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, unmapped_aval
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, unmapped_aval
 from jax.interpreters import batching
 
 from prim.core import autodiff, compat, jaxprs
 from prim.core.compat import Aval
-from prim.core.jaxprs import Mask, Traced, Values, compact, masked, spread
+from prim.core.dataflow import among, dependents, is_inexact, zero_test
+from prim.core.jaxprs import Traced
 from prim.core.linearity import is_linear
 from prim.core.primitive import Call, call_of, memoized, op_p
+from prim.core.values import Mask, Values, masked, present, selected, spread
 
 
 class Axis(NamedTuple):
@@ -57,7 +59,7 @@ class Mapped(Call):
         return self.trace(mapped, self.in_avals).jaxpr
 
     def push_forward(self, xs: Sequence[Any], tangents: Sequence[Any]) -> tuple[Values, Values]:
-        each, n = self.inner.jvp(jaxprs.present(tangents)), len(self.summed)
+        each, n = self.inner.jvp(present(tangents)), len(self.summed)
         results = self._map(each, [*xs, *tangents], self.batched * 2, self.summed * 2)
         return results[:n], results[n:]
 
@@ -71,8 +73,8 @@ class Mapped(Call):
         return self.trace(mapped, masked(avals, each.inputs))
 
     def _map(self, each: Traced, args: Sequence[Any], batched: Mask, summed: Mask) -> Values:
-        args, given = compact(masked(args, each.inputs)), compact(masked(batched, each.inputs))
-        wanted = compact(masked(summed, each.outputs))
+        args, given = selected(args, each.inputs), selected(batched, each.inputs)
+        wanted = selected(summed, each.outputs)
         return spread(_map_jaxpr(each.jaxpr, self.axis, args, given, wanted), each.outputs)
 
 
@@ -88,6 +90,45 @@ def unmapped(call: Call) -> Call:
     return call
 
 
+class _Step(NamedTuple):
+    """One way of running an equation for all the examples."""
+
+    eqn: JaxprEqn
+    way: Callable[..., Values]
+    takes_totals: Mask  # for each operand
+    gives_totals: Mask  # for each result
+
+
+def _plan(jaxpr: ClosedJaxpr, varies: set[Var], summed: Sequence[bool]) -> list[_Step]:
+    """Works out, backwards, which values are needed example by example and which as a total."""
+    need_each: set[Var] = set()
+    need_total: set[Var] = set()
+    steps, is_zero = [], zero_test(jaxpr)
+
+    def need(atoms: Sequence[Any], as_totals: Sequence[bool]) -> None:
+        for atom, is_total in zip(atoms, as_totals):
+            if not isinstance(atom, Literal):
+                (need_total if is_total and atom in varies else need_each).add(atom)
+
+    need(jaxpr.outvars, summed)
+    for eqn in reversed(jaxpr.eqns):
+        as_totals, one_by_one = among(eqn.outvars, need_total), among(eqn.outvars, need_each)
+        is_needed = jaxprs.has_side_effects(eqn) or any(one_by_one)
+        if any(as_totals):
+            zero = tuple(map(is_zero, eqn.invars))
+            way, takes_totals = _way_to_total(eqn, among(eqn.invars, varies), zero)
+            gives_totals = (True,) * len(as_totals)
+            if way is _call:  # one call can total some results and give the others one by one
+                way, gives_totals = partial(_call, summed=as_totals), as_totals
+                is_needed = any(a and b for a, b in zip(as_totals, one_by_one))
+            steps.append(_Step(eqn, way, takes_totals, gives_totals))
+            need(eqn.invars, takes_totals)
+        if is_needed:
+            steps.append(_Step(eqn, _each, (False,) * len(eqn.invars), (False,) * len(as_totals)))
+            need(eqn.invars, steps[-1].takes_totals)
+    return steps[::-1]
+
+
 def _map_jaxpr(
     jaxpr: ClosedJaxpr,
     axis: Axis,
@@ -96,58 +137,31 @@ def _map_jaxpr(
     summed: Sequence[bool],
 ) -> Values:
     """Run the jaxpr for each example, and add up the `summed` outputs over the examples."""
-    varies, is_zero = jaxprs.dependents(jaxpr, tuple(batched)), jaxprs.zero_test(jaxpr)
+    varies = dependents(jaxpr, tuple(batched))
+    values, totals = jaxprs.Environment(jaxpr, args), dict[Var, Any]()
 
-    # Backwards: which values are needed example by example, and which only as a total.
-    need_each: set[Any] = set()
-    need_total: set[Any] = set()
+    def read(atom: Any, as_total: bool) -> Any:
+        if not as_total:
+            return values.read(atom)
+        if isinstance(atom, Literal) or atom not in varies:
+            return _times(values.read(atom), axis.size)
+        return totals[atom] if atom in totals else _sum(values[atom])
 
-    def need(atoms: Sequence[Any], totalled: Sequence[bool]) -> None:
-        for atom, is_total in zip(atoms, totalled):
-            if not isinstance(atom, Literal):
-                (need_total if is_total and atom in varies else need_each).add(atom)
-
-    need(jaxpr.outvars, summed)
-    steps = []
-    for eqn in reversed(jaxpr.eqns):
-        moving, none = jaxprs.among(eqn.invars, varies), (False,) * len(eqn.invars)
-        as_totals = jaxprs.among(eqn.outvars, need_total)
-        one_by_one = jaxprs.among(eqn.outvars, need_each)
-        is_needed = jaxprs.has_side_effects(eqn) or any(one_by_one)
-        if any(as_totals):
-            way, totalled = _way_to_total(eqn, moving, tuple(map(is_zero, eqn.invars)))
-            stored = (True,) * len(as_totals)
-            if way is _call:  # one call can total some results and give the others one by one
-                way, stored = partial(_call, summed=as_totals), as_totals
-                is_needed = any(a and b for a, b in zip(as_totals, one_by_one))
-            need(eqn.invars, totalled)
-            steps.append((eqn, moving, way, totalled, stored))
-        if is_needed:
-            need(eqn.invars, none)
-            steps.append((eqn, moving, _each, none, (False,) * len(as_totals)))
-
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *args]))
-    totals: dict[Any, Any] = {}
-
-    def read(atom: Any, total: bool) -> Any:
-        if total and jaxprs.among([atom], totals) == (True,):
-            return totals[atom]
-        value = atom.val if isinstance(atom, Literal) else values[atom]
-        if not total:
-            return value
-        return _sum(value) if any(jaxprs.among([atom], varies)) else _times(value, axis.size)
-
-    for eqn, moving, way, totalled, stored in reversed(steps):
-        run = lambda *xs, eqn=eqn, way=way, moving=moving: way(eqn, axis, list(xs), moving)
+    for eqn, way, takes_totals, gives_totals in _plan(jaxpr, varies, summed):
+        run = partial(_run, way, eqn, axis, among(eqn.invars, varies))
         if axis.mesh_axis is not None and way in (_contract, _scatter_all, _transposed_twice):
             run = compat.with_automatic_axes(run, [var.aval for var in eqn.outvars])
-        results = run(*map(read, eqn.invars, totalled))
-        for var, result, is_total in zip(eqn.outvars, results, stored):
+        results = run(*map(read, eqn.invars, takes_totals))
+        for var, result, is_total in zip(eqn.outvars, results, gives_totals):
             (totals if is_total else values)[var] = result
 
-    outs = [read(atom, total) for atom, total in zip(jaxpr.outvars, summed)]
-    wide = jaxprs.among(jaxpr.outvars, varies)
+    outs = map(read, jaxpr.outvars, summed)
+    wide = among(jaxpr.outvars, varies)
     return [out if s or w else axis.repeat(out) for out, s, w in zip(outs, summed, wide)]
+
+
+def _run(way: Callable[..., Values], eqn: JaxprEqn, axis: Axis, moving: Mask, *xs: Any) -> Values:
+    return way(eqn, axis, list(xs), moving)
 
 
 def _way_to_total(eqn: JaxprEqn, moving: Mask, zero: Mask) -> tuple[Any, Mask]:
@@ -182,7 +196,7 @@ def _each(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
 
 def _each_then_sum(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
     results = _each(eqn, axis, xs, moving)
-    return [_sum(r) if jaxprs.is_inexact(v.aval) else None for r, v in zip(results, eqn.outvars)]
+    return [_sum(r) if is_inexact(v.aval) else None for r, v in zip(results, eqn.outvars)]
 
 
 def _on_totals(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
@@ -243,7 +257,7 @@ def _batch(axis_data: Any, xs: Values, dims: Sequence[int | None], *, call: Call
         return call(*xs), [None] * count
     xs = [jnp.moveaxis(x, dim, 0) if dim else x for x, dim in zip(xs, dims)]
     axis = Axis(axis_data.size, axis_data.explicit_mesh_axis)
-    return mapped(call, axis, jaxprs.present(dims), (False,) * count)(*xs), [0] * count
+    return mapped(call, axis, present(dims), (False,) * count)(*xs), [0] * count
 
 
 batching.fancy_primitive_batchers[op_p] = _batch

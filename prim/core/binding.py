@@ -7,7 +7,7 @@ higher order follows.
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +16,15 @@ from jax.extend.core import ClosedJaxpr
 
 from prim.core import autodiff, compat, jaxprs, results, templates
 from prim.core.compat import Aval, Settings
+from prim.core.dataflow import among, dependents, is_inexact
+from prim.core.definition import Definition
 from prim.core.errors import RuleError
-from prim.core.jaxprs import Mask, Traced, Values, compact, masked, present, spread
+from prim.core.jaxprs import Traced
 from prim.core.primitive import Call, memoized
 from prim.core.signature import Rule, cotangent_name
 from prim.core.tangent import Tangent
 from prim.core.templates import Template
-
-if TYPE_CHECKING:
-    from prim.core.op import Op
+from prim.core.values import Mask, Values, compact, masked, present, selected, spread
 
 Key = tuple[str, int]  # one array: the name a rule knows it by, and its place in that pytree
 
@@ -33,16 +33,16 @@ class Site:
     """An op at one signature: the structure and types of all that its rules can name."""
 
     def __init__(
-        self, op: "Op", given: Sequence[Template], avals: Sequence[Aval], settings: Settings
+        self, op: Definition, given: Sequence[Template], avals: Sequence[Aval], settings: Settings
     ) -> None:
-        self.op, self.rules, self.settings = op, dict(op._rules), settings
-        self.templates = dict(zip(op._signature.names, given))
-        keys = [key for name in op._signature.names for key in self.keys(name)]
+        self.op, self.rules, self.settings = op, dict(op.rules), settings
+        self.templates = dict(zip(op.signature.names, given))
+        keys = [key for name in op.signature.names for key in self.keys(name)]
         self.avals: dict[Key, Aval] = dict(zip(keys, avals, strict=True))
         with settings.entered():
             body = self._trace_forward(avals)
         self.avals.update(zip(self.keys("out"), body.out_avals))
-        for name in (*op._signature.wrt, "out"):
+        for name in (*op.signature.wrt, "out"):
             self.templates[cotangent_name(name)] = self.templates[name]
             for key in self.keys(name):
                 self.avals[self.cotangent_key(key)] = self.avals[key].to_tangent_aval()
@@ -63,7 +63,10 @@ class Site:
     def arguments(self, arrays: Sequence[Any]) -> dict[str, Any]:
         """The op's arguments by name, from its flat operands."""
         remaining = iter(arrays)
-        return {n: templates.fill(self.templates[n], remaining) for n in self.op._signature.names}
+        return {n: templates.fill(self.templates[n], remaining) for n in self.op.signature.names}
+
+    def attributes(self) -> dict[str, Any]:
+        return {name: templates.fill(self.templates[name], ()) for name in self.op.attrs}
 
     def _trace_forward(self, avals: Sequence[Aval]) -> ClosedJaxpr:
         try:
@@ -80,7 +83,7 @@ class Site:
 
     def _forward(self, *arrays: Any) -> Values:
         outs: Values = []
-        self.templates["out"] = templates.split(self.op._compute(self.arguments(arrays)), outs)
+        self.templates["out"] = templates.split(self.op.compute(self.arguments(arrays)), outs)
         # JAX 0.10 forgets that a sort's indices vary in shard_map, and then gets gradients wrong.
         varying = compat.varying_axes(jax.typeof(arrays[0])) if arrays else frozenset()
         return [compat.vary(out, varying) for out in outs]
@@ -106,7 +109,7 @@ class Site:
         if any(map(compat.is_split, self.avals.values())):
             run = compat.with_automatic_axes(run, [self.avals[key] for key in wanted])
         traced = self.forward.trace(run, [self.avals[key] for key in keys]).without_zeros()
-        return Application(self, role, keys, compact(masked(wanted, traced.outputs)), traced.jaxpr)
+        return Application(self, role, keys, selected(wanted, traced.outputs), traced.jaxpr)
 
     def _run_rule(self, role: str, keys: Sequence[Key], wanted: Sequence[Key], *xs: Any) -> Values:
         rule = self.rules[role]
@@ -139,13 +142,10 @@ class Site:
             shapes = [self.avals[key].shape for key in self.keys(name)]
             return templates.fill(self.templates[name], shapes, keep_static=False)
         arrays = [known.get(key) for key in self.keys(name)]
-        if name in (
-            *self.op._signature.names,
-            "out",
-        ):  # one not kept does not reach a wanted result
-            stand_ins = [self.avals[key] for key in self.keys(name)]
-            zeros = lambda a: compat.vary(jnp.zeros(a.shape, a.dtype), compat.varying_axes(a))
-            arrays = [zeros(a) if x is None else x for x, a in zip(arrays, stand_ins)]
+        if name == "out" or name in self.op.signature.names:
+            # An array that was not kept does not reach a wanted result, so zeros can stand in.
+            avals = [self.avals[key] for key in self.keys(name)]
+            arrays = [compat.unsplit_zeros(a) if x is None else x for x, a in zip(arrays, avals)]
             return templates.fill(self.templates[name], arrays)
         if not compact(arrays):
             return None
@@ -183,7 +183,7 @@ class Application(Call):
 
     @memoized
     def differentiable(self) -> Mask:
-        signature = self.site.op._signature
+        signature = self.site.op.signature
         constant = set(signature.inputs) - set(signature.wrt)
         if self.backward:
             constant = set(self.site.templates) - set(self.backward.results)
@@ -193,7 +193,7 @@ class Application(Call):
     def kept(self, live: Mask) -> Mask:
         """Which operands and results the backward pass of the live operands keeps."""
         needs = self.site.needs(self.backward_role)
-        names = {name for name, _ in compact(masked(self.in_keys, live))}
+        names = {name for name, _ in selected(self.in_keys, live)}
         if self.role == "op" and self.site.op.kind == "bilinear" and len(names) == 1:
             needs -= names  # a factor's gradient does not depend on that factor
         inputs = tuple(name in needs for name, _ in self.in_keys)
@@ -211,11 +211,11 @@ class Application(Call):
     @memoized
     def tangent(self, live: Mask) -> Tangent | None:
         """The call's tangent map, less the parts known to be zero. None if all of it is."""
-        moving = tuple(map(jaxprs.is_inexact, self.out_avals))
+        moving = tuple(map(is_inexact, self.out_avals))
         if sum(moving) == 1:  # then this is the one pullback that can be asked for
             live = self.pullback(live, moving).outputs
         elif self.role == "grad":
-            reached = jaxprs.among(self._body.outvars, jaxprs.dependents(self._body, live))
+            reached = among(self._body.outvars, dependents(self._body, live))
             moving = reached if any(reached) else moving
         return Tangent(self, live, moving) if any(live) and any(moving) else None
 
@@ -226,7 +226,7 @@ class Application(Call):
         avals = [*self.in_avals, *self.out_avals]
 
         def pullback(*args: Any) -> Values:
-            values = [autodiff.zeros(a) if x is None else x for x, a in zip(args, avals)]
+            values = autodiff.or_zeros(args, avals)
             function = partial(self._with_custom_vjp(live), values[n:])
             return autodiff.pull_back(function, values[:n], live, args[len(avals) :])
 
@@ -246,7 +246,7 @@ class Application(Call):
             for key, cotangent in zip(self.out_keys, cotangents):
                 if not isinstance(cotangent, SymbolicZero):
                     known[self.site.cotangent_key(key)] = cotangent
-            wanted = tuple(compact(masked(self.in_keys, live)))
+            wanted = tuple(selected(self.in_keys, live))
             grads = self.site.apply_rule(self.backward_role, known, wanted)
             return None, *map(grads.get, self.in_keys)
 

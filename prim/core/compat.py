@@ -124,6 +124,11 @@ def with_automatic_axes(f: Any, out_avals: Sequence[Aval]) -> Any:
     return run
 
 
+def unsplit_zeros(aval: Aval) -> Any:
+    """Zeros that vary as the type does, but leave their sharding to the compiler."""
+    return vary(jax.numpy.zeros(aval.shape, aval.dtype), varying_axes(aval))
+
+
 def unsplit(aval: Aval) -> Aval:
     return aval.update(sharding=aval.sharding.update(spec=PartitionSpec(*[None] * aval.ndim)))
 

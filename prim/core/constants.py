@@ -7,6 +7,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Literal
 
 from prim.core import jaxprs
+from prim.core.dataflow import leading_to
 
 
 class Constants:
@@ -32,6 +33,6 @@ class Constants:
             return None
         read = lambda atom: atom.val if isinstance(atom, Literal) else self._values[atom]
         with jax.ensure_compile_time_eval():
-            for eqn in jaxprs.leading_to(atom, self._makers, self._values):
+            for eqn in leading_to(atom, self._makers, self._values):
                 self._values.update(zip(eqn.outvars, jaxprs.bind(eqn, list(map(read, eqn.invars)))))
         return np.asarray(read(atom))

@@ -1,45 +1,19 @@
 """Make, run and simplify jaxprs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from prim.core import compat
 from prim.core.compat import Aval
+from prim.core.dataflow import variables, zero_test
+from prim.core.values import Mask, Values, compact, narrowed, present, selected, spread
 
-Mask = tuple[bool, ...]
-Values = list[Any]  # arrays or tracers, with None for one that is absent or known to be zero
+Apply = Callable[[JaxprEqn, Values], Sequence[Any]]
 Expansion = Callable[[JaxprEqn], ClosedJaxpr | None]
-
-_KEEPS_ZERO = {"broadcast_in_dim", "convert_element_type", "reshape", "pvary", "copy", "reshard"}
-
-
-def present(values: Iterable[Any]) -> Mask:
-    return tuple(value is not None for value in values)
-
-
-def compact(values: Iterable[Any]) -> Values:
-    return [value for value in values if value is not None]
-
-
-def masked(values: Iterable[Any], mask: Iterable[bool]) -> Values:
-    """The values, with None wherever the mask is false."""
-    return [value if keep else None for value, keep in zip(values, mask, strict=True)]
-
-
-def spread(values: Iterable[Any], mask: Iterable[bool]) -> Values:
-    """The inverse of `compact`: the values, at the places where the mask is true."""
-    remaining = iter(values)
-    return [next(remaining) if keep else None for keep in mask]
-
-
-def is_inexact(aval: Aval) -> bool:
-    return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Values:
@@ -49,21 +23,25 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Values:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def evaluate(
-    jaxpr: ClosedJaxpr,
-    args: Sequence[Any],
-    apply: Callable[[JaxprEqn, Values], Sequence[Any]] = bind,
-) -> Values:
+class Environment(dict[Var, Any]):
+    """The values of a jaxpr's variables. It starts with those of the constants and the inputs."""
+
+    def __init__(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> None:
+        super().__init__(zip(jaxpr.constvars, jaxpr.consts))
+        self.update(zip(jaxpr.invars, args, strict=True))
+
+    def read(self, atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else self[atom]
+
+    def run(self, jaxpr: ClosedJaxpr, apply: Apply = bind) -> Values:
+        for eqn in jaxpr.eqns:
+            self.update(zip(eqn.outvars, apply(eqn, list(map(self.read, eqn.invars)))))
+        return list(map(self.read, jaxpr.outvars))
+
+
+def evaluate(jaxpr: ClosedJaxpr, args: Sequence[Any], apply: Apply = bind) -> Values:
     """Run a jaxpr, giving each equation and its operands to `apply`."""
-    env = dict(zip(jaxpr.constvars, jaxpr.consts))
-    env.update(zip(jaxpr.invars, args, strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else env[atom]
-
-    for eqn in jaxpr.eqns:
-        env.update(zip(eqn.outvars, apply(eqn, [read(atom) for atom in eqn.invars])))
-    return [read(atom) for atom in jaxpr.outvars]
+    return Environment(jaxpr, args).run(jaxpr, apply)
 
 
 def jit_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
@@ -161,51 +139,6 @@ def has_side_effects(eqn: JaxprEqn) -> bool:
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
 
 
-def variables(atoms: Iterable[Any]) -> list[Var]:
-    return [atom for atom in atoms if not isinstance(atom, Literal)]
-
-
-def among(atoms: Iterable[Any], chosen: Any) -> Mask:
-    """Which of the atoms are variables in the set or mapping `chosen`."""
-    return tuple(not isinstance(atom, Literal) and atom in chosen for atom in atoms)
-
-
-def dependents(jaxpr: ClosedJaxpr, inputs: Mask) -> set[Var]:
-    """The variables computed from the chosen inputs."""
-    reached = set(compact(masked(jaxpr.invars, inputs)))
-    for eqn in jaxpr.eqns:
-        if any(among(eqn.invars, reached)):
-            reached.update(eqn.outvars)
-    return reached
-
-
-def leading_to(atom: Any, makers: dict[Var, tuple[int, JaxprEqn]], known: Any) -> list[JaxprEqn]:
-    """The equations that compute an atom from the known variables. `makers` has their places."""
-    pending, steps = variables([atom]), {}
-    while pending:
-        var = pending.pop()
-        if var not in known and makers[var][0] not in steps:
-            place, eqn = makers[var]
-            steps[place] = eqn
-            pending += variables(eqn.invars)
-    return [steps[place] for place in sorted(steps)]
-
-
-def zero_test(jaxpr: ClosedJaxpr) -> Callable[[Any], bool]:
-    """A test of whether an atom of the jaxpr is a constant zero."""
-    zeros: set[Var] = set()
-
-    def is_zero(atom: Any) -> bool:
-        if isinstance(atom, Literal):
-            return is_inexact(atom.aval) and not np.any(np.asarray(atom.val))
-        return atom in zeros
-
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name in _KEEPS_ZERO and is_zero(eqn.invars[0]):
-            zeros.update(eqn.outvars)
-    return is_zero
-
-
 @dataclass(frozen=True, eq=False)
 class Traced:
     """A function of flat values, traced once. Its absent inputs and outputs are None."""
@@ -215,7 +148,7 @@ class Traced:
     outputs: Mask
 
     def __call__(self, *args: Any) -> Values:
-        return spread(evaluate(self.jaxpr, compact(masked(args, self.inputs))), self.outputs)
+        return spread(evaluate(self.jaxpr, selected(args, self.inputs)), self.outputs)
 
     def without_zeros(self, first: int = 0) -> "Traced":
         """The same function, with None for each output from `first` on that is filled with 0."""
@@ -223,7 +156,7 @@ class Traced:
         nonzero = tuple(i < first or not is_zero(a) for i, a in enumerate(self.jaxpr.outvars))
         if all(nonzero):
             return self
-        outputs = tuple(map(bool, spread(nonzero, self.outputs)))
+        outputs = narrowed(self.outputs, nonzero)
         return Traced(prune(self.jaxpr, nonzero), self.inputs, outputs)
 
 

@@ -1,49 +1,21 @@
 """Which equations are linear maps, and of which operands."""
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.lax import GatherScatterMode
 
-from prim.core import jaxprs
-from prim.core.jaxprs import Mask
+from prim.core.dataflow import among, dependents, is_inexact, zero_test
 from prim.core.primitive import call_of
+from prim.core.values import Mask, selected
 
 # Linear in these operands taken together. The others are indices or predicates.
 JOINTLY_LINEAR: dict[str, slice] = {
     **dict.fromkeys(
-        [
-            "add",
-            "add_any",
-            "sub",
-            "neg",
-            "real",
-            "imag",
-            "conj",
-            "complex",
-            "copy",
-            "convert_element_type",
-            "reshape",
-            "squeeze",
-            "transpose",
-            "rev",
-            "broadcast_in_dim",
-            "slice",
-            "pad",
-            "concatenate",
-            "split",
-            "stack",
-            "unstack",
-            "tile",
-            "reduce_sum",
-            "cumsum",
-            "reduce_window_sum",
-            "fft",
-            "pvary",
-            "reshard",
-            "sharding_constraint",
-            "device_put",
-            "name",
-            "optimization_barrier",
-        ],
+        (
+            "add add_any sub neg real imag conj complex copy convert_element_type "
+            "reshape squeeze transpose rev broadcast_in_dim slice pad concatenate split stack "
+            "unstack tile reduce_sum cumsum reduce_window_sum fft "
+            "pvary reshard sharding_constraint device_put name optimization_barrier"
+        ).split(),
         slice(None),
     ),
     "select_n": slice(1, None),
@@ -59,33 +31,39 @@ JOINTLY_LINEAR: dict[str, slice] = {
 BILINEAR = frozenset({"mul", "dot_general", "conv_general_dilated"})
 
 
+def data_places(eqn: JaxprEqn) -> range:
+    """The places of the operands that are not indices or predicates."""
+    return range(len(eqn.invars))[JOINTLY_LINEAR.get(eqn.primitive.name, slice(None))]
+
+
 def is_linear(eqn: JaxprEqn, moving: Mask, zero: Mask) -> bool:
     """Whether the results are a linear map of the moving operands, given which others are 0."""
     name = eqn.primitive.name
-    if not all(jaxprs.is_inexact(var.aval) for var in eqn.outvars):
+    if not all(is_inexact(var.aval) for var in eqn.outvars):
         return False
     if call := call_of(eqn):
-        body = call.flat()
-        linear = set(jaxprs.compact(jaxprs.masked(body.invars, moving)))
-        reached, is_zero = jaxprs.dependents(body, moving), jaxprs.zero_test(body)
-        for inner in body.eqns:
-            depends = jaxprs.among(inner.invars, reached)
-            known = depends == jaxprs.among(inner.invars, linear)
-            zeros = tuple(map(is_zero, inner.invars))
-            if any(depends) and known and is_linear(inner, depends, zeros):
-                linear.update(inner.outvars)
-        return all(jaxprs.among(body.outvars, linear))
+        return _is_linear_jaxpr(call.flat(), moving)
     if name in BILINEAR:
         return sum(moving) == 1
     if name == "div":
         return not moving[1]
-    if name not in JOINTLY_LINEAR or fills_with_nonzero(eqn):
+    if name not in JOINTLY_LINEAR or _fills_with_nonzero(eqn):
         return False
-    data = range(len(moving))[JOINTLY_LINEAR[name]]
+    data = data_places(eqn)
     return all(moving[i] or zero[i] if i in data else not moving[i] for i in range(len(moving)))
 
 
-def fills_with_nonzero(eqn: JaxprEqn) -> bool:
+def _is_linear_jaxpr(jaxpr: ClosedJaxpr, moving: Mask) -> bool:
+    linear = set(selected(jaxpr.invars, moving))
+    reached, is_zero = dependents(jaxpr, moving), zero_test(jaxpr)
+    for eqn in jaxpr.eqns:
+        depends, zero = among(eqn.invars, reached), tuple(map(is_zero, eqn.invars))
+        if any(depends) and depends == among(eqn.invars, linear) and is_linear(eqn, depends, zero):
+            linear.update(eqn.outvars)
+    return all(among(jaxpr.outvars, linear))
+
+
+def _fills_with_nonzero(eqn: JaxprEqn) -> bool:
     """Whether a gather gives a constant other than 0 for an index out of range."""
     return (
         eqn.primitive.name == "gather"

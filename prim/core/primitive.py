@@ -16,8 +16,10 @@ from jax.interpreters import ad, mlir
 
 from prim.core import autodiff, jaxprs
 from prim.core.compat import Aval, Settings
-from prim.core.jaxprs import Mask, Traced, Values
+from prim.core.dataflow import is_inexact
+from prim.core.jaxprs import Traced
 from prim.core.products import bind_flattened
+from prim.core.values import Mask, Values, masked, present
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -55,9 +57,17 @@ class Call:
         """What the call computes, in JAX's primitives and other calls."""
         raise NotImplementedError
 
+    def evaluate(self, *xs: Any) -> Values:
+        """Run the body in the call's place."""
+        return jaxprs.evaluate(self.body(), xs)
+
     def differentiable(self) -> Mask:
         """The operands that the results have a derivative in. The others are constants."""
-        return tuple(map(jaxprs.is_inexact, self.in_avals))
+        return tuple(map(is_inexact, self.in_avals))
+
+    def holds_floats_constant(self) -> bool:
+        """Whether it ignores a derivative that its body would pass on."""
+        return self.differentiable() != tuple(map(is_inexact, self.in_avals))
 
     def trace(self, f: autodiff.Flat, avals: Sequence[Aval | None]) -> Traced:
         with self.settings.lenient().entered():
@@ -77,7 +87,7 @@ class Call:
     def push_forward(self, xs: Sequence[Any], tangents: Sequence[Any]) -> tuple[Values, Values]:
         """The results and their tangents."""
         n = len(self.out_avals)
-        results = self._body_jvp(jaxprs.present(tangents))(*xs, *tangents)
+        results = self._body_jvp(present(tangents))(*xs, *tangents)
         return results[:n], results[n:]
 
     @memoized
@@ -85,8 +95,7 @@ class Call:
         n = len(live)
 
         def jvp(*args: Any) -> Values:
-            run = lambda *xs: jaxprs.evaluate(self.body(), xs)
-            outs, tangents = autodiff.push_forward(run, args[:n], args[n:])
+            outs, tangents = autodiff.push_forward(self.evaluate, args[:n], args[n:])
             return [*outs, *tangents]
 
         avals = [*self.in_avals, *autodiff.tangent_avals(self.in_avals, live)]
@@ -101,10 +110,10 @@ class Call:
         """The transpose of f, which has this call's type, and the types of its operands."""
 
         def transpose(*args: Any) -> Values:  # a linear map has the same derivative everywhere
-            xs = [autodiff.zeros(a) if x is None else x for x, a in zip(args, self.in_avals)]
+            xs = autodiff.or_zeros(args, self.in_avals)
             return autodiff.pull_back(f, xs, linear, args[len(linear) :])
 
-        known = jaxprs.masked(self.in_avals, [not is_linear for is_linear in linear])
+        known = masked(self.in_avals, [not is_linear for is_linear in linear])
         return transpose, [*known, *autodiff.tangent_avals(self.out_avals, seeded)]
 
     @memoized
@@ -134,7 +143,7 @@ def _flat_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
 def _jvp(xs: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Values, Values]:
     live = [smooth and type(t) is not ad.Zero for t, smooth in zip(tangents, call.differentiable())]
     if any(live):
-        outs, moved = call.push_forward(xs, jaxprs.masked(tangents, live))
+        outs, moved = call.push_forward(xs, masked(tangents, live))
     else:
         outs, moved = call(*xs), [None] * len(call.out_avals)
     zero = lambda out: ad.Zero(jax.typeof(out).to_tangent_aval())

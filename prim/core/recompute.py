@@ -8,10 +8,11 @@ from typing import Any
 
 from jax.extend.core import ClosedJaxpr
 
-from prim.core import autodiff, jaxprs
+from prim.core import autodiff
 from prim.core.compat import Settings
-from prim.core.jaxprs import Mask, Traced, Values, compact, spread
+from prim.core.jaxprs import Traced
 from prim.core.primitive import Call, memoized
+from prim.core.values import Mask, Values, compact, narrowed, present, spread
 
 # The name of a custom JVP of ours that only saves work, so that its function may be opened.
 SHORTCUT = "prim_shortcut"
@@ -27,9 +28,6 @@ class Recomputed(Call):
     def body(self) -> ClosedJaxpr:
         return self._body
 
-    def _evaluate(self, *xs: Any) -> Values:
-        return jaxprs.evaluate(self._body, xs)
-
     def _as_one_call(self, f: autodiff.Flat, avals: Values, kind: Any = None) -> Traced:
         inner = self.trace(f, avals).without_zeros()
         call = kind(inner) if kind else Recomputed(inner.jaxpr, self.settings)
@@ -38,16 +36,16 @@ class Recomputed(Call):
     @memoized
     def _tangent(self, live: Mask) -> Traced:
         n = len(live)
-        tangent = lambda *args: autodiff.push_forward(self._evaluate, args[:n], args[n:])[1]
+        tangent = lambda *args: autodiff.push_forward(self.evaluate, args[:n], args[n:])[1]
         avals = [*self.in_avals, *autodiff.tangent_avals(self.in_avals, live)]
         return self._as_one_call(tangent, avals, lambda inner: _Tangent(inner, self, live))
 
     def push_forward(self, xs: Sequence[Any], tangents: Sequence[Any]) -> tuple[Values, Values]:
-        return self(*xs), self._tangent(jaxprs.present(tangents))(*xs, *tangents)
+        return self(*xs), self._tangent(present(tangents))(*xs, *tangents)
 
     @memoized
     def transpose(self, linear: Mask, seeded: Mask) -> Traced:
-        return self._as_one_call(*self.transposition(self._evaluate, linear, seeded))
+        return self._as_one_call(*self.transposition(self.evaluate, linear, seeded))
 
 
 class _Tangent(Recomputed):
@@ -62,11 +60,11 @@ class _Tangent(Recomputed):
         n = len(self.live)
         if any(linear[:n]):
             return super().transpose(linear, seeded)
-        wanted = tuple(map(bool, spread(linear[n:], self.live)))
+        wanted = narrowed(self.live, linear[n:])
 
         def pull(*args: Any) -> Values:
             seeds = spread(args[len(linear) :], self.moving)
-            grads = autodiff.pull_back(self.of._evaluate, args[:n], wanted, seeds)
+            grads = autodiff.pull_back(self.of.evaluate, args[:n], wanted, seeds)
             return [None] * n + [grad for grad, is_live in zip(grads, self.live) if is_live]
 
         avals = [*self.of.in_avals, *[None] * (len(linear) - n)]

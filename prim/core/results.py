@@ -8,8 +8,7 @@ import jax.numpy as jnp
 
 from prim.core import compat, templates
 from prim.core.compat import Aval
-from prim.core.errors import RuleError
-from prim.core.signature import listing
+from prim.core.errors import RuleError, listing
 from prim.core.templates import Template
 
 Shape = tuple[int, ...]

@@ -2,14 +2,14 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from prim.core.errors import RuleError
+from prim.core.errors import RuleError, listing
 
 Parameter = inspect.Parameter
 _ARRAY = re.compile(r"(<class ')?(\w+\.)*Array(Like)?\b|typing.Union\[jax.Array")
@@ -24,10 +24,6 @@ class Rule(NamedTuple):
 
 def cotangent_name(name: str) -> str:
     return "out_grad" if name == "out" else f"grad_{name}_grad"
-
-
-def listing(names: Iterable[str]) -> str:
-    return ", ".join(names) or "(none)"
 
 
 class Signature:
@@ -45,6 +41,7 @@ class Signature:
         self.names = tuple(p.name for p in parameters)
         self.attrs = self._choose("attrs", attrs, self.names)
         self.inputs = tuple(name for name in self.names if name not in self.attrs)
+        self.is_attr = tuple(name in self.attrs for name in self.names)
         self.wrt = self.inputs if wrt is None else self._choose("wrt", wrt, self.inputs)
         for p in parameters:
             if p.kind is Parameter.VAR_KEYWORD:
@@ -61,6 +58,7 @@ class Signature:
         )
         self._variadic = any(p.kind is Parameter.VAR_POSITIONAL for p in parameters)
         self._places = {name: i for i, name in enumerate(self.names)}
+        # For each input annotated as an array: its place, and whether it holds several.
         self._arrays = [
             (i, p.kind is Parameter.VAR_POSITIONAL or bool(_ARRAYS.match(str(p.annotation))))
             for i, p in enumerate(parameters)
@@ -148,7 +146,12 @@ def as_array(value: Any) -> Any:
     return np.asarray(value)
 
 
+def function_name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", repr(function))
+
+
 def parameter_names(f: Callable[..., Any], count: int) -> list[str]:
+    """Names for f's first positional arguments."""
     try:
         parameters = inspect.signature(f).parameters.values()
         names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]

@@ -6,8 +6,9 @@ from jax.extend.core import ClosedJaxpr
 
 from prim.core import autodiff
 from prim.core.errors import RuleError
-from prim.core.jaxprs import Mask, Traced, Values, compact, masked, spread
+from prim.core.jaxprs import Traced
 from prim.core.primitive import Call, memoized
+from prim.core.values import Mask, Values, add_all, compact, masked, narrowed, selected, spread
 
 if TYPE_CHECKING:
     from prim.core.binding import Application
@@ -25,7 +26,7 @@ class Tangent(Call):
     def __init__(self, of: "Application", live: Mask, moving: Mask) -> None:
         self.of, self.live, self.moving, self.kept = of, live, moving, of.kept(live)
         self.name, self.settings = f"{of.name}_jvp", of.settings
-        residuals = compact(masked([*of.in_avals, *of.out_avals], self.kept))
+        residuals = selected([*of.in_avals, *of.out_avals], self.kept)
         self.residual_count = len(residuals)
         self.in_avals = [*residuals, *compact(autodiff.tangent_avals(of.in_avals, live))]
         self.out_avals = compact(autodiff.tangent_avals(of.out_avals, moving))
@@ -35,11 +36,11 @@ class Tangent(Call):
         n = self.residual_count
         if any(linear[:n]):
             return super().transpose(linear, seeded)
-        wanted = tuple(map(bool, spread(linear[n:], self.live)))
-        pullback = self.of.pullback(wanted, tuple(map(bool, spread(seeded, self.moving))))
-        residuals = tuple(compact(masked(pullback.inputs[: len(self.kept)], self.kept)))
+        wanted = narrowed(self.live, linear[n:])
+        pullback = self.of.pullback(wanted, narrowed(self.moving, seeded))
+        residuals = tuple(selected(pullback.inputs[: len(self.kept)], self.kept))
         inputs = residuals + (False,) * (len(linear) - n) + seeded
-        outputs = (False,) * n + tuple(compact(masked(pullback.outputs, self.live)))
+        outputs = (False,) * n + tuple(selected(pullback.outputs, self.live))
         return Traced(pullback.jaxpr, inputs, outputs)
 
     @memoized
@@ -60,7 +61,7 @@ class Tangent(Call):
             if "double_grad" not in rules:
                 raise RuleError(
                     f"{op.name}: forward mode transposes the grad rule, and JAX cannot "
-                    f"({error}). Give the op a double-grad rule, with @{op.__name__}.double_grad."
+                    f"({error}). Give the op a double-grad rule, with @{op.short_name}.double_grad."
                 ) from error
             if self.of.role != "grad" or "out" in rules["grad"].needs:
                 raise
@@ -80,7 +81,7 @@ class Tangent(Call):
         keys = self.of.in_keys
         values = {key: r for key, r in zip(keys, residuals) if r is not None}
         moved = {key: t for key, t in zip(keys, tangents) if t is not None}
-        wanted = tuple(compact(masked(self.of.out_keys, self.moving)))
+        wanted = tuple(selected(self.of.out_keys, self.moving))
         seeds = {key: t for key, t in moved.items() if key[0] == "out_grad"}
         terms = []
         if seeds:
@@ -89,7 +90,5 @@ class Tangent(Call):
         if len(seeds) < len(moved):
             inputs = {site.cotangent_key(key): t for key, t in moved.items() if key not in seeds}
             terms.append(site.apply_rule("double_grad", values | inputs, wanted))
-        totals = [[term[key] for term in terms if key in term] for key in wanted]
-        return [
-            sum(t[1:], t[0]) if t else autodiff.zeros(a) for t, a in zip(totals, self.out_avals)
-        ]
+        totals = [add_all(term.get(key) for term in terms) for key in wanted]
+        return autodiff.or_zeros(totals, self.out_avals)

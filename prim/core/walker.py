@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
-from prim.core import compat, jaxprs
-from prim.core.jaxprs import Values
+from prim.core import compat, jaxprs, templates
+from prim.core.jaxprs import Apply
 from prim.core.primitive import call_of
+from prim.core.values import Values, masked, merge, selected
 
 # The results that replace an equation's, or None to leave it as it is.
 Handler = Callable[[JaxprEqn, Values], Sequence[Any] | None]
@@ -21,12 +21,11 @@ Handler = Callable[[JaxprEqn, Values], Sequence[Any] | None]
 CONTROL_FLOW = frozenset({"jit", "scan", "while", "cond", "remat2", "checkpoint", "shard_map"})
 
 
-def is_array(leaf: Any) -> bool:
-    return isinstance(leaf, (jax.Array, np.ndarray, np.number, np.bool_))
-
-
 def stage(
-    f: Callable[..., Any], args: Any, kwargs: Any, is_traced: Callable[[Any], bool] = is_array
+    f: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    is_traced: Callable[[Any], bool] = templates.is_array,
 ) -> tuple[ClosedJaxpr, Values, Any]:
     """Trace f in the arrays among its arguments: (the jaxpr, those arrays, a result builder).
 
@@ -34,15 +33,15 @@ def stage(
     """
     leaves, tree = jax.tree.flatten((args, kwargs))
     traced = tuple(map(is_traced, leaves))
-    leaves, arrays = jaxprs.masked(leaves, [not t for t in traced]), list(filter(is_traced, leaves))
+    arrays, leaves = selected(leaves, traced), masked(leaves, [not t for t in traced])
     result: dict[str, Any] = {}
 
     def flat(*arrays: Any) -> Values:
         args, kwargs = jax.tree.unflatten(tree, merge(arrays, traced, leaves))
         outs, result["tree"] = jax.tree.flatten(f(*args, **kwargs))
-        result["traced"] = tuple(map(is_array, outs))
-        result["static"] = [None if is_array(out) else out for out in outs]
-        return [out for out in outs if is_array(out)]
+        result["traced"] = tuple(map(templates.is_array, outs))
+        result["static"] = [None if templates.is_array(out) else out for out in outs]
+        return [out for out in outs if templates.is_array(out)]
 
     def build(outs: Sequence[Any]) -> Any:
         return jax.tree.unflatten(result["tree"], merge(outs, result["traced"], result["static"]))
@@ -50,31 +49,29 @@ def stage(
     return jax.make_jaxpr(flat)(*arrays), arrays, build
 
 
-def merge(some: Sequence[Any], mask: Sequence[bool], others: Sequence[Any]) -> Values:
-    """`others`, with `some` in the places where the mask is true."""
-    remaining = iter(some)
-    return [next(remaining) if chosen else other for chosen, other in zip(mask, others)]
+def keeping_sources(apply: Apply) -> Apply:
+    """`apply`, such that the equations it makes point at the user's line that made the old one."""
 
+    def at_source(eqn: JaxprEqn, operands: Values) -> Sequence[Any]:
+        name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        with source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack):
+            return apply(eqn, operands)
 
-def at_source(eqn: JaxprEqn) -> Any:
-    """A context in which new equations point at the user's line that made `eqn`."""
-    name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    return source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack)
+    return at_source
 
 
 def walk(jaxpr: ClosedJaxpr, args: Sequence[Any], handler: Handler) -> Values:
     """Run a jaxpr, offering every equation to the handler."""
 
     def apply(eqn: JaxprEqn, operands: Values) -> Sequence[Any]:
-        with at_source(eqn):
-            results = handler(eqn, operands)
-            if results is not None:
-                return results
-            if body := jaxprs.jit_body(eqn):
-                return walk(body, operands, handler)
-            return bind_with_bodies(eqn, operands, lambda body, xs: walk(body, xs, handler))
+        results = handler(eqn, operands)
+        if results is not None:
+            return results
+        if body := jaxprs.jit_body(eqn):
+            return walk(body, operands, handler)
+        return bind_with_bodies(eqn, operands, lambda body, xs: walk(body, xs, handler))
 
-    return jaxprs.evaluate(jaxpr, args, apply)
+    return jaxprs.evaluate(jaxpr, args, keeping_sources(apply))
 
 
 def bind_with_bodies(

@@ -12,10 +12,11 @@ from jax.extend.core import JaxprEqn
 
 from prim.core import walker
 from prim.core.batching import unmapped
-from prim.core.binding import Application
-from prim.core.jaxprs import Values
-from prim.core.op import describe, op
+from prim.core.equations import attributes_of, is_our_op
+from prim.core.errors import describe
+from prim.core.op import op
 from prim.core.primitive import Call, call_of, memoized
+from prim.core.values import Values
 from prim.ops._arguments import is_traced
 
 READ = "Pass fill_value= to read that value there."
@@ -92,18 +93,14 @@ def _raise_if_outside(index: np.ndarray, op: str, name: str, size: int, remedy: 
         )
 
 
-def _limit(call: Call) -> Any:
-    """What a call checks its operand against, if it is `_in_range`."""
-    call = unmapped(call)
-    if isinstance(call, Application) and call.site.op is _in_range:
-        return call.site.arguments([None])["limit"]
-    return None
+def _limit(eqn: JaxprEqn) -> Any:
+    """What an equation checks its operand against, if it is `_in_range`."""
+    return attributes_of(eqn)["limit"] if is_our_op(eqn, _in_range.name) else None
 
 
 @memoized
 def _has_indices(call: Call) -> bool:
-    inner = (call_of(eqn) for eqn in walker.equations(unmapped(call).body(), into_calls=True))
-    return any(call and _limit(call) for call in inner)
+    return any(map(_limit, walker.equations(unmapped(call).body(), into_calls=True)))
 
 
 def with_bounds_checks(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -134,7 +131,7 @@ def with_bounds_checks(f: Callable[..., Any]) -> Callable[..., Any]:
 
         def add_check(eqn: JaxprEqn, operands: Values) -> Sequence[Any] | None:
             call = call_of(eqn)
-            if call and (limit := _limit(call)):
+            if limit := _limit(eqn):
                 jax.debug.callback(functools.partial(inspect, limit), *operands)
             elif call and call.role == "op" and _has_indices(call):
                 # The op itself stays, so that it keeps its rules. This copy only feeds the checks.

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prim.core.op import describe
+from prim.core.errors import describe
 from prim.core.results import broadcasts
 from prim.core.signature import as_array
 from prim.ops._arguments import Shape, common_shape, is_traced

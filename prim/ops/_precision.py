@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from prim.core.op import describe
+from prim.core.errors import describe
 
 
 def float_dtype(*xs: Array | None) -> Any:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from prim.core.op import describe, front, op
+from prim.core.errors import describe
+from prim.core.op import front, op
 from prim.ops._arguments import common_shape, is_traced, one_axis
 from prim.ops._bounds import position
 from prim.ops._precision import require_real, rounded, widened

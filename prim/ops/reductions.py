@@ -7,7 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core.op import describe, op
+from prim.core.errors import describe
+from prim.core.op import op
 from prim.ops._arguments import Shape, integer, one_axis, some_axes
 from prim.ops._precision import summable
 

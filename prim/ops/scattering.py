@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prim.core.op import describe, front, op
+from prim.core.errors import describe
+from prim.core.op import front, op
 from prim.core.results import broadcasts
 from prim.ops import _along_axis, _keys
 from prim.ops._along_axis import with_size

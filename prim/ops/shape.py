@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core.op import describe, op
+from prim.core.errors import describe
+from prim.core.op import op
 from prim.core.results import broadcasts
 from prim.ops._arguments import Shape, integer, integers, one_axis
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prim.core.op import describe, front, op
+from prim.core.errors import describe
+from prim.core.op import front, op
 from prim.ops._along_axis import with_size
 from prim.ops._arguments import Shape, integer, integers, is_traced, one_axis, stored_as
 from prim.ops._bounds import READ, position

@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 
-from prim.core import jaxprs, walker
+from prim.core import walker
 from prim.core.binding import Application, Key
+from prim.core.dataflow import is_inexact
 from prim.core.op import Op
 from prim.core.primitive import call_of
+from prim.core.values import selected
 from prim.program.listing import listed
 
 
@@ -19,15 +21,12 @@ def applications(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Ap
     """
     calls = map(call_of, walker.equations(jax.make_jaxpr(lambda: op(*args, **kwargs))()))
     found = [call for call in calls if isinstance(call, Application)]
-    found = [next((call for call in found if call.site.op is op), found[-1])]
+    found = [next((call for call in found if call.site.op.name == op.name), found[-1])]
     while (last := found[-1]).backward and last.out_keys:
         site, keys = last.site, [*last.in_keys, *(last.out_keys if last.role == "op" else ())]
-        keys += [
-            site.cotangent_key(k)
-            for k, a in zip(last.out_keys, last.out_avals)
-            if jaxprs.is_inexact(a)
-        ]
-        wanted = jaxprs.compact(jaxprs.masked(last.in_keys, last.differentiable()))
+        smooth = selected(last.out_keys, map(is_inexact, last.out_avals))
+        keys += map(site.cotangent_key, smooth)
+        wanted = selected(last.in_keys, last.differentiable())
         found.append(site.rule_call(last.backward_role, keys, tuple(wanted)))
     return found
 

@@ -1,18 +1,22 @@
 """Append a backward pass to a program. JAX differentiates; this chooses what, and prunes."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from prim.core import jaxprs, templates
-from prim.core.jaxprs import Values
-from prim.core.op import describe
+from prim.core.compat import Aval
+from prim.core.dataflow import is_inexact
+from prim.core.errors import describe
 from prim.core.signature import as_array
+from prim.core.values import Mask, Values, merge, selected, spread
 from prim.program.integers import through_floats
-from prim.program.program import Program, checked
+from prim.program.program import Frame, Program, frame_of, traced_program
 
 
 def append_backward(
@@ -30,7 +34,7 @@ def append_backward(
     >>> print(loss, grads["x"], grads["y"])
     9.0 6.0 None
     """
-    outs = checked("append_backward", p).jaxpr.out_avals
+    frame, outs = frame_of("append_backward", p), p.jaxpr.out_avals
     if len(outs) != 1 or outs[0].size != 1 or outs[0].dtype.kind == "c":
         raise ValueError(
             f"append_backward: the loss must be one real scalar, but {p.name} returns "
@@ -38,10 +42,13 @@ def append_backward(
             "Reduce it with prim.sum or prim.mean, or use prim.gradients, which takes any outputs."
         )
     by_name = parameter_list is not None
-    names = parameter_list if by_name else p._inputs.parameters
-    chosen = p._inputs.select("append_backward", "parameter_list", names)
-    result = lambda outs, grads: (templates.fill(p._outputs, outs), grads)
-    return _backward("append_backward", p, chosen, no_grad_set, [None], by_name, result)
+    names = parameter_list if by_name else frame.inputs.parameters
+    select = partial(frame.inputs.select, "append_backward")
+    chosen, held = select("parameter_list", names), select("no_grad_set", no_grad_set)
+    backward = _backward(p.jaxpr, frame, chosen, held, [None], with_integers=by_name)
+    return traced_program(
+        f"{p.name}_grad", frame.inputs, p.jaxpr.in_avals, backward, frame.settings
+    )
 
 
 def gradients(
@@ -62,97 +69,92 @@ def gradients(
     >>> prim.gradients(prim.gradients(p, ["x"]), ["x"]).op_names
     ['tanh_double_grad']
     """
-    chosen = checked("gradients", p)._inputs.select("gradients", "inputs", inputs)
-    seeds = _seeds(p, target_gradients)
-    return _backward("gradients", p, chosen, no_grad_set, seeds, True, lambda _, grads: grads)
+    frame = frame_of("gradients", p)
+    select = partial(frame.inputs.select, "gradients")
+    chosen, held = select("inputs", inputs), select("no_grad_set", no_grad_set)
+    seeds = _seeds(frame, p.jaxpr.out_avals, target_gradients)
+    backward = _backward(p.jaxpr, frame, chosen, held, seeds, with_integers=True)
+    grads = lambda *xs: backward(*xs)[1]
+    return traced_program(f"{p.name}_grad", frame.inputs, p.jaxpr.in_avals, grads, frame.settings)
 
 
-def _seeds(p: Program, given: Any) -> Values:
-    avals, names = p.jaxpr.out_avals, p._output_names()
-    places = templates.fill(p._outputs, range(len(avals)), keep_static=False)
-    seeds: Values = [None] * len(avals)
-    takes = ", ".join(f"{name}: {describe(aval)}" for name, aval in zip(names, avals))
+def _seeds(frame: Frame, avals: Sequence[Aval], given: Any) -> Values:
+    """A cotangent for each output array, or None for ones."""
+    takes = ", ".join(f"{name}: {describe(aval)}" for name, aval in zip(frame.output_names, avals))
+    fits = lambda seed, aval: seed is None or np.shape(as_array(seed)) == aval.shape
     is_flat = isinstance(given, (list, tuple)) and len(given) == len(avals)
-    if is_flat and all(s is None or np.shape(as_array(s)) == a.shape for s, a in zip(given, avals)):
+    seeds: Values = [None] * len(avals)
+
+    def put(place: int | None, seed: Any) -> None:
+        if place is not None:
+            seeds[place] = seed
+
+    if is_flat and all(map(fits, given, avals)):
         seeds = list(given)
+    elif len(avals) == 1 and templates.is_dynamic(given):
+        seeds = [given]
     elif given is not None:
-        if len(avals) == 1 and templates.is_dynamic(given):
-            places = 0
         try:
-            is_none = lambda place: place is None
-            jax.tree.map(
-                lambda i, seed: i is None or seeds.__setitem__(i, seed),
-                places,
-                given,
-                is_leaf=is_none,
-            )
+            jax.tree.map(put, frame.output_places, given, is_leaf=lambda place: place is None)
         except ValueError:
             raise ValueError(
                 f"gradients: target_gradients does not mirror the outputs, which are {takes}."
             ) from None
-    seeds = list(map(as_array, seeds))
-    for name, seed, aval in zip(names, seeds, avals):
-        if seed is not None and np.shape(seed) != aval.shape:
+    for name, seed, aval in zip(frame.output_names, seeds, avals):
+        if not fits(seed, aval):
             raise ValueError(
-                f"gradients: target_gradients has shape {np.shape(seed)} for {name}. "
+                f"gradients: target_gradients has shape {np.shape(as_array(seed))} for {name}. "
                 f"The outputs are {takes}."
             )
-    return seeds
+    return list(map(as_array, seeds))
 
 
 def _backward(
-    function: str,
-    p: Program,
+    jaxpr: ClosedJaxpr,
+    frame: Frame,
     chosen: dict[str, Any],
-    no_grad_set: Any,
-    seeds: Sequence[Any],
+    held: dict[str, Any],
+    seeds: Values,
     with_integers: bool,
-    result: Callable[[Values, dict[str, Any]], Any],
-) -> Program:
-    avals = p.jaxpr.in_avals
-    held = set(
-        jax.tree.leaves(list(p._inputs.select(function, "no_grad_set", no_grad_set).values()))
+) -> Callable[..., tuple[Any, dict[str, Any]]]:
+    """The flat inputs -> (outputs, {name: gradient}). `chosen` and `held` are `Inputs.select`'s."""
+    avals, count = jaxpr.in_avals, len(seeds)
+    places = set(jax.tree.leaves(chosen)) - set(jax.tree.leaves(held))
+    wanted = [(i in places, aval) for i, aval in enumerate(avals)]
+    floats = tuple(is_wanted and is_inexact(aval) for is_wanted, aval in wanted)
+    integers = tuple(
+        is_wanted and with_integers and jnp.issubdtype(aval.dtype, jnp.integer)
+        for is_wanted, aval in wanted
     )
-    wanted = set(jax.tree.leaves(list(chosen.values()))) - held
-    is_integer = [
-        i in wanted and with_integers and jnp.issubdtype(a.dtype, jnp.integer)
-        for i, a in enumerate(avals)
-    ]
-    live = tuple(
-        is_integer[i] or (i in wanted and jaxprs.is_inexact(a)) for i, a in enumerate(avals)
-    )
-    count = len(seeds)
-
-    def differentiate(*xs: Any) -> Values:
-        def forward(*some: Any) -> tuple[Values, Values]:
-            moved = jaxprs.spread(some, live)
-            args = [
-                x if m is None or integer else m for x, m, integer in zip(xs, moved, is_integer)
-            ]
-            outs, floats = through_floats(p.jaxpr, args, jaxprs.masked(moved, is_integer))
-            return floats, outs
-
-        start = [jnp.astype(x, float) if integer else x for x, integer in zip(xs, is_integer)]
-        floats, pullback, outs = jax.vjp(
-            forward, *jaxprs.compact(jaxprs.masked(start, live)), has_aux=True
-        )
-        seed = lambda y, s: (
-            y if y is None else jnp.ones_like(y) if s is None else jnp.asarray(s, y.dtype)
-        )
-        return [*outs, *jaxprs.spread(pullback(list(map(seed, floats, seeds))), live)]
-
-    with p._settings.entered():
+    with frame.settings.entered():
+        differentiate = partial(_pull_back, jaxpr, floats, integers, seeds)
         traced = jaxprs.trace(differentiate, avals).without_zeros(first=count)
 
-    def run(*xs: Any) -> Any:
+    def run(*xs: Any) -> tuple[Any, dict[str, Any]]:
         values = traced(*xs)
-        cast = lambda g, aval, integer: (
-            jnp.round(g).astype(aval.dtype) if integer and g is not None else g
-        )
-        grads = list(map(cast, values[count:], avals, is_integer))
-        trees = {name: jax.tree.map(grads.__getitem__, places) for name, places in chosen.items()}
-        return result(
-            values[:count], {n: t if jax.tree.leaves(t) else None for n, t in trees.items()}
-        )
+        grads = values[count:]
+        for i, aval in enumerate(avals):
+            if integers[i] and grads[i] is not None:
+                grads[i] = jnp.round(grads[i]).astype(aval.dtype)
+        trees = {name: jax.tree.map(grads.__getitem__, tree) for name, tree in chosen.items()}
+        trees = {name: tree if jax.tree.leaves(tree) else None for name, tree in trees.items()}
+        return templates.fill(frame.outputs, values[:count]), trees
 
-    return Program._trace(f"{p.name}_grad", p._inputs, avals, run, p._settings)
+    return run
+
+
+def _pull_back(jaxpr: ClosedJaxpr, floats: Mask, integers: Mask, seeds: Values, *xs: Any) -> Values:
+    """The outputs, then the gradients of the chosen floats and of the chosen integers' twins."""
+
+    def forward(some: Values, twins: Values) -> tuple[Values, Values]:
+        return through_floats(jaxpr, merge(some, floats, xs), spread(twins, integers))[::-1]
+
+    def cotangent(y: Any, seed: Any) -> Any:
+        if y is None:
+            return None
+        return jnp.ones_like(y) if seed is None else jnp.asarray(seed, y.dtype)
+
+    twins = [jnp.astype(x, float) for x in selected(xs, integers)]
+    ys, pullback, outs = jax.vjp(forward, selected(xs, floats), twins, has_aux=True)
+    of_floats, of_twins = pullback(list(map(cotangent, ys, seeds)))
+    return [*outs, *merge(of_twins, integers, spread(of_floats, floats))]

@@ -3,17 +3,18 @@
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import numpy as np
+from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from prim.core import compat, jaxprs, walker
-from prim.core.jaxprs import Values
+from prim.core.dataflow import is_inexact
+from prim.core.equations import library_body, name_of
+from prim.core.errors import listing
 from prim.core.op import registry
 from prim.core.primitive import call_of
-from prim.core.signature import listing
-from prim.program.program import Program, checked
-from prim.rewriting.structure import body_of, name_of
+from prim.core.values import Values, merge, selected
+from prim.program.program import Program, frame_of
 
 # The ops that stay unless a whitelist names them. Each is one JAX primitive with the index or dtype
 # handling around it, and reads better whole. All else decomposes into these and JAX's primitives.
@@ -59,39 +60,30 @@ def decompose(p: Program, blacklist: Iterable[str] = (), whitelist: Iterable[str
     >>> p.op_names, prim.decompose(p).op_names
     (['increment_grad'], ['scale'])
     """
-    checked("decompose", p)
+    frame = frame_of("decompose", p)
     kept, only = _names(p, "blacklist", blacklist), _names(p, "whitelist", whitelist)
 
     def open_up(eqn: JaxprEqn, xs: Values) -> Values | None:
         call, name = call_of(eqn), name_of(eqn)
-        if (
-            eqn.primitive.name == "jit"
-            or name in kept
-            or (name not in only if only else name in BASE_OPS)
-        ):
+        is_chosen = name in only if only else name not in BASE_OPS
+        if eqn.primitive.name == "jit" or name in kept or not is_chosen:
             return None
         if call is None:  # a user's custom rule stays with their function
-            body = body_of(eqn)
-            return walker.walk(body, xs, open_up) if body and jaxprs.is_library(body) else None
-        is_constant = [
-            jaxprs.is_inexact(a) and not d for a, d in zip(call.in_avals, call.differentiable())
-        ]
-        xs = [
-            jax.lax.stop_gradient(x) if c and call.role == "op" else x
-            for x, c in zip(xs, is_constant)
-        ]
+            body = library_body(eqn)
+            return walker.walk(body, xs, open_up) if body else None
+        if call.role == "op":  # its body would pass on derivatives that the op ignores
+            held = [is_inexact(a) and not d for a, d in zip(call.in_avals, call.differentiable())]
+            xs = merge(map(lax.stop_gradient, selected(xs, held)), held, xs)
         return walker.walk(call.body(), xs, open_up)
 
-    with p._settings.entered():
+    with frame.settings.entered():
         jaxpr = jaxprs.trace(lambda *xs: walker.walk(p.jaxpr, xs, open_up), p.jaxpr.in_avals).jaxpr
-    return Program(p.name, p._inputs, _simplified(jaxpr), p._outputs, p._settings)
+    return Program(p.name, _simplified(jaxpr), frame)
 
 
 def _names(p: Program, argument: str, given: Any) -> set[str]:
     names = [given] if isinstance(given, str) else list(given or ())
-    ops = set(registry()) | {
-        f"{op}_{role}" for op in registry() for role in ("grad", "double_grad")
-    }
+    ops = {op + role for op in registry() for role in ("", "_grad", "_double_grad")}
     if unknown := [name for name in names if name not in ops]:
         inside = dict.fromkeys(map(name_of, walker.equations(p.jaxpr, into_calls=True)))
         for name in unknown:

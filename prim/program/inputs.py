@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from prim.core import templates
-from prim.core.op import describe
-from prim.core.signature import as_array, listing
+from prim.core.errors import describe, listing
+from prim.core.signature import as_array
+from prim.core.values import merge, selected
 
 Path = tuple[str, ...]
 
@@ -34,7 +35,7 @@ class Inputs:
         self.mask = [is_input(leaf) for _, leaf in paths]
         self.fixed = [None if is_input(leaf) else leaf for _, leaf in paths]
         names = [self.parameters[path[0].idx] + jax.tree_util.keystr(path[1:]) for path, _ in paths]
-        self.names = [name for name, is_array in zip(names, self.mask) if is_array]
+        self.names = selected(names, self.mask)
         self._places: dict[Path, Any] = {}  # each subtree, with the places of its arrays as leaves
         places = self.unflatten(range(len(self.names)), keep_fixed=False)
         for name, subtree in places.items():
@@ -48,9 +49,8 @@ class Inputs:
                 self._index(path + _path(jax.tree_util.keystr(key)), child)
 
     def unflatten(self, arrays: Iterable[Any], keep_fixed: bool = True) -> dict[str, Any]:
-        remaining = iter(arrays)
         fixed = self.fixed if keep_fixed else [None] * len(self.fixed)
-        leaves = [next(remaining) if is_array else leaf for is_array, leaf in zip(self.mask, fixed)]
+        leaves = merge(arrays, self.mask, fixed)
         return dict(zip(self.parameters, jax.tree.unflatten(self.tree, leaves)))
 
     def select(self, function: str, argument: str, names: Any) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class Inputs:
                     f"{program}: it was made for {fixed!r}, but got {describe(leaf)}. "
                     "Make it again."
                 )
-        arrays = [as_array(leaf) for leaf, is_array in zip(leaves, self.mask) if is_array]
+        arrays = map(as_array, selected(leaves, self.mask))
         return [_fitted(program, takes, *item) for item in zip(self.names, arrays, avals)]
 
 

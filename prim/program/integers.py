@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from prim.core import jaxprs, walker
+from prim.core import dispatch, jaxprs, walker
 from prim.core.binding import Application
-from prim.core.jaxprs import Values
-from prim.core.linearity import BILINEAR, JOINTLY_LINEAR
+from prim.core.dataflow import is_inexact
+from prim.core.linearity import BILINEAR, JOINTLY_LINEAR, data_places
 from prim.core.primitive import call_of
+from prim.core.values import Values
 
 
 class _Twinned(NamedTuple):
@@ -26,7 +27,7 @@ def _exact(x: Any) -> Any:
 def _float(x: Any) -> Any:
     if isinstance(x, _Twinned):
         return x.twin
-    return x if jaxprs.is_inexact(jnp.asarray(x)) else jnp.astype(x, float)
+    return x if is_inexact(jnp.asarray(x)) else jnp.astype(x, float)
 
 
 def through_floats(
@@ -34,30 +35,21 @@ def through_floats(
 ) -> tuple[Values, Values]:
     """The jaxpr's results, and each of them as a float, or None if it has no derivative."""
     args = [x if twin is None else _Twinned(x, twin) for x, twin in zip(args, twins)]
-    outs = jaxprs.evaluate(jaxpr, args, _apply)
-    smooth = [
-        isinstance(y, _Twinned) or jaxprs.is_inexact(a) for y, a in zip(outs, jaxpr.out_avals)
-    ]
+    outs = jaxprs.evaluate(jaxpr, args, walker.keeping_sources(_apply))
+    smooth = [isinstance(y, _Twinned) or is_inexact(a) for y, a in zip(outs, jaxpr.out_avals)]
     return list(map(_exact, outs)), [_float(y) if s else None for y, s in zip(outs, smooth)]
 
 
+def _paired(y: Any, twin: Any) -> Any:
+    if is_inexact(y):
+        return twin.astype(y.dtype)
+    return _Twinned(y, twin) if jnp.issubdtype(y.dtype, jnp.integer) and is_inexact(twin) else y
+
+
 def _apply(eqn: JaxprEqn, xs: Values) -> Values:
-    with walker.at_source(eqn):
-        exact = jaxprs.bind(eqn, list(map(_exact, xs)))
-        twins = _on_twins(eqn, xs) if any(isinstance(x, _Twinned) for x in xs) else None
-    if twins is None:
-        return exact
-
-    def paired(y: Any, twin: Any) -> Any:
-        if jaxprs.is_inexact(y):
-            return twin.astype(y.dtype)
-        return (
-            _Twinned(y, twin)
-            if jnp.issubdtype(y.dtype, jnp.integer) and jaxprs.is_inexact(twin)
-            else y
-        )
-
-    return list(map(paired, map(jnp.asarray, exact), twins))
+    exact = jaxprs.bind(eqn, list(map(_exact, xs)))
+    twins = _on_twins(eqn, xs) if any(isinstance(x, _Twinned) for x in xs) else None
+    return exact if twins is None else list(map(_paired, map(jnp.asarray, exact), twins))
 
 
 def _on_twins(eqn: JaxprEqn, xs: Values) -> Values | None:
@@ -68,13 +60,13 @@ def _on_twins(eqn: JaxprEqn, xs: Values) -> Values | None:
         if not any(is_data and isinstance(x, _Twinned) for x, is_data in zip(xs, data)):
             return None
         arguments = call.site.arguments([_float(x) if d else _exact(x) for x, d in zip(xs, data)])
-        if op._ours and arguments.get("dtype") is not None:
+        if op.is_ours and arguments.get("dtype") is not None:
             arguments["dtype"] = jnp.result_type(float)
-        return jax.tree.leaves(op._run(*arguments.values()))
+        return jax.tree.leaves(dispatch.run(op, *arguments.values()))
     if name == "convert_element_type":
         return [_float(xs[0])]
     if name in JOINTLY_LINEAR or name in BILINEAR:
-        places = range(len(xs))[JOINTLY_LINEAR.get(name, slice(None))]
+        places = data_places(eqn)
         if not any(isinstance(xs[i], _Twinned) for i in places):
             return None
         dropped = dict.fromkeys({"preferred_element_type", "fill_value"} & set(eqn.params))

@@ -8,24 +8,21 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from prim.core import walker
-from prim.core.batching import unmapped
-from prim.core.binding import Application
+from prim.core.batching import Mapped
+from prim.core.equations import attributes_of, name_of, op_of
 from prim.core.primitive import call_of
-from prim.rewriting.structure import name_of
+from prim.core.signature import function_name
 
 _LONGEST = 200  # lines; of a longer listing only the ends are shown
 _SHOWN_PARAMS = ("axes", "axis", "dimension", "permutation", "y", "length", "start_indices")
 
 
+_SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
+
+
 def type_of(aval: Any) -> str:
     name = str(getattr(aval, "dtype", aval))
-    for long, short in (
-        ("bfloat", "bf"),
-        ("float", "f"),
-        ("complex", "c"),
-        ("uint", "u"),
-        ("int", "i"),
-    ):
+    for long, short in _SHORT_DTYPES.items():
         name = name.replace(long, short)
     return f"{name}[{','.join(map(str, getattr(aval, 'shape', ())))}]"
 
@@ -43,24 +40,21 @@ def constant(value: Any, aval: Any) -> str:
     return f"[{entries}]" if array.ndim else entries
 
 
-def attributes(eqn: JaxprEqn) -> list[str]:
+def _attributes(eqn: JaxprEqn) -> list[str]:
     """Those that say what an op does: an op's own, unless they are the defaults."""
-    call = call_of(eqn)
+    call, op = call_of(eqn), op_of(eqn)
     if call is None:
         return [f"{name}={eqn.params[name]}" for name in _SHOWN_PARAMS if name in eqn.params]
-    inner, mapped = unmapped(call), ["vmap"] * (unmapped(call) is not call)
-    if not isinstance(inner, Application) or inner.role != "op":
-        return mapped
-    values, op = inner.site.arguments([None] * len(inner.in_avals)), inner.site.op
-    shown = {name: _brief(values[name]) for name in op.attrs}
-    defaults = op._signature.python.parameters
-    return [f"{k}={v}" for k, v in shown.items() if v != _brief(defaults[k].default)] + mapped
+    shown = []
+    if op:
+        for name, value in attributes_of(eqn).items():
+            if _brief(value) != _brief(op.signature.python.parameters[name].default):
+                shown.append(f"{name}={_brief(value)}")
+    return [*shown, "vmap"] if isinstance(call, Mapped) else shown
 
 
 def _brief(value: Any) -> str:
-    text = getattr(value, "__name__", None) or (
-        str(value) if isinstance(value, np.dtype) else repr(value)
-    )
+    text = str(value) if isinstance(value, np.dtype) else function_name(value)
     return text if len(text) <= 40 else text[:37] + "..."
 
 
@@ -93,11 +87,10 @@ def _lines(
     yield f"{name}({declare(jaxpr.invars)}):"
     for eqn in jaxpr.eqns:
         names.update({var: next(fresh) for var in eqn.outvars})
-        call = f"{name_of(eqn)}({', '.join([*map(show, eqn.invars), *attributes(eqn)])})"
+        call = f"{name_of(eqn)}({', '.join([*map(show, eqn.invars), *_attributes(eqn)])})"
         yield f"  {declare(eqn.outvars)} = {call}" if eqn.outvars else f"  {call}"
-        for body in (
-            jaxprs_in_params(eqn.params) if eqn.primitive.name in walker.CONTROL_FLOW else ()
-        ):
-            inner = _lines("body", body, [next(fresh) for _ in body.invars], tuple, fresh)
-            yield from (f"    {line}" for line in inner)
+        if eqn.primitive.name in walker.CONTROL_FLOW:
+            for body in jaxprs_in_params(eqn.params):
+                inner = _lines("body", body, [next(fresh) for _ in body.invars], tuple, fresh)
+                yield from (f"    {line}" for line in inner)
     yield f"  return {result([_Bare(show(atom)) for atom in jaxpr.outvars])!r}"

@@ -1,22 +1,43 @@
 """A Program is a view of a jaxpr, with names for its inputs."""
 
+import itertools
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
 from prim.core import jaxprs, templates, walker
 from prim.core.compat import Settings
-from prim.core.signature import listing, parameter_names
+from prim.core.equations import name_of
+from prim.core.errors import listing
+from prim.core.signature import parameter_names
 from prim.core.templates import Template
 from prim.program import graph
 from prim.program.inputs import Inputs, is_input
 from prim.program.listing import listed
-from prim.rewriting.structure import name_of
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+
+class Frame(NamedTuple):
+    """What a Program knows beside its jaxpr."""
+
+    inputs: Inputs
+    outputs: Template
+    settings: Settings
+
+    @property
+    def output_places(self) -> Any:
+        """The outputs' pytree, with the places of its arrays as leaves."""
+        return templates.fill(self.outputs, itertools.count(), keep_static=False)
+
+    @property
+    def output_names(self) -> list[str]:
+        paths = jax.tree.leaves_with_path(self.output_places)
+        return ["out" + jax.tree_util.keystr(path) for path, _ in paths]
 
 
 class Program:
@@ -27,32 +48,9 @@ class Program:
         jaxpr: the jaxpr that it is a view of.
     """
 
-    def __init__(
-        self, name: str, inputs: Inputs, jaxpr: ClosedJaxpr, outputs: Template, settings: Settings
-    ) -> None:
+    def __init__(self, name: str, jaxpr: ClosedJaxpr, frame: Frame) -> None:
         self.name = self.__name__ = name
-        self.jaxpr, self._inputs, self._outputs, self._settings = jaxpr, inputs, outputs, settings
-
-    @classmethod
-    def _trace(
-        cls,
-        name: str,
-        inputs: Inputs,
-        avals: Sequence[Any],
-        f: Callable[..., Any],
-        settings: Settings,
-    ) -> "Program":
-        """From a function of the flat inputs."""
-        outputs = []
-
-        def flat(*xs: Any) -> list[Any]:
-            arrays: list[Any] = []
-            outputs.append(templates.split(f(*xs), arrays))
-            return arrays
-
-        with settings.entered():
-            jaxpr = jaxprs.trace(flat, avals).jaxpr
-        return cls(name, inputs, jaxpr, outputs[0], settings)
+        self.jaxpr, self._frame = jaxpr, frame
 
     @property
     def op_names(self) -> list[str]:
@@ -62,27 +60,27 @@ class Program:
     @property
     def inputs(self) -> dict[str, Any]:
         """The shape and dtype of each input, by name."""
-        return self._inputs.unflatten(map(_described, self.jaxpr.in_avals))
+        return self._frame.inputs.unflatten(map(_described, self.jaxpr.in_avals))
 
     @property
     def outputs(self) -> Any:
         """The shapes and dtypes of what it returns."""
-        return templates.fill(self._outputs, map(_described, self.jaxpr.out_avals))
+        return templates.fill(self._frame.outputs, map(_described, self.jaxpr.out_avals))
 
     def _run(self, *xs: Any) -> Any:
         return templates.fill(
-            self._outputs, map(jax.numpy.asarray, jaxprs.evaluate(self.jaxpr, xs))
+            self._frame.outputs, map(jnp.asarray, jaxprs.evaluate(self.jaxpr, xs))
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        xs = self._inputs.flatten(self.name, self.jaxpr.in_avals, args, kwargs)
-        if all(jax.numpy.shape(x) == aval.shape for x, aval in zip(xs, self.jaxpr.in_avals)):
+        xs = self._frame.inputs.flatten(self.name, self.jaxpr.in_avals, args, kwargs)
+        if all(jnp.shape(x) == aval.shape for x, aval in zip(xs, self.jaxpr.in_avals)):
             return self._run(*xs)
         return self._for_any_size.call(*xs)
 
     @cached_property
     def _for_any_size(self) -> jax.export.Exported:
-        with self._settings.entered():
+        with self._frame.settings.entered():
             return jax.export.export(jax.jit(self._run))(*map(_described, self.jaxpr.in_avals))
 
     def export(self, platforms: Sequence[str] = ("cpu", "cuda", "tpu")) -> jax.export.Exported:
@@ -97,24 +95,18 @@ class Program:
             )
         function = lambda *args: self._run(*jax.tree.leaves(args))
         function.__name__ = self.name
-        shapes = self._inputs.unflatten(map(_described, self.jaxpr.in_avals), keep_fixed=False)
-        with self._settings.entered():
+        shapes = self._frame.inputs.unflatten(
+            map(_described, self.jaxpr.in_avals), keep_fixed=False
+        )
+        with self._frame.settings.entered():
             return jax.export.export(jax.jit(function), platforms=platforms)(*shapes.values())
 
-    def _output_names(self) -> list[str]:
-        places = templates.fill(self._outputs, range(len(self.jaxpr.outvars)), keep_static=False)
-        return ["out" + jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(places)]
-
     def __repr__(self) -> str:
-        return listed(
-            self.name,
-            self.jaxpr,
-            self._inputs.names,
-            lambda names: templates.fill(self._outputs, names),
-        )
+        result = partial(templates.fill, self._frame.outputs)
+        return listed(self.name, self.jaxpr, self._frame.inputs.names, result)
 
     def _repr_svg_(self) -> str | None:
-        return graph.drawn(self.jaxpr, self._inputs.names, self._output_names())
+        return graph.drawn(self.jaxpr, self._frame.inputs.names, self._frame.output_names)
 
 
 def _described(aval: Any) -> jax.ShapeDtypeStruct:
@@ -133,18 +125,35 @@ def make_program(f: Callable[..., Any], *args: Any) -> Program:
     """
     if not callable(f):
         raise TypeError(f"make_program: f must be a function, but is {f!r}.")
-    names = f._inputs.parameters if isinstance(f, Program) else parameter_names(f, len(args))
+    names = f._frame.inputs.parameters if isinstance(f, Program) else parameter_names(f, len(args))
     inputs = Inputs(dict(zip(names, args)))
     leaves = [leaf for leaf in jax.tree.leaves(args) if is_input(leaf)]
     name = getattr(f, "__name__", "program").replace("<lambda>", "program")
     run = lambda *xs: f(*inputs.unflatten(xs).values())
-    return Program._trace(name, inputs, leaves, run, Settings.current())
+    return traced_program(name, inputs, leaves, run, Settings.current())
 
 
-def checked(function: str, p: Any) -> Program:
+def traced_program(
+    name: str, inputs: Inputs, avals: Sequence[Any], f: Callable[..., Any], settings: Settings
+) -> Program:
+    """From a function of the flat inputs."""
+    outputs = []
+
+    def flat(*xs: Any) -> list[Any]:
+        arrays: list[Any] = []
+        outputs.append(templates.split(f(*xs), arrays))
+        return arrays
+
+    with settings.entered():
+        jaxpr = jaxprs.trace(flat, avals).jaxpr
+    return Program(name, jaxpr, Frame(inputs, outputs[0], settings))
+
+
+def frame_of(function: str, p: Any) -> Frame:
+    """For one of the public functions, whose argument p has to be a Program."""
     if not isinstance(p, Program):
         raise TypeError(
             f"{function}: p is a {type(p).__name__}, not a Program. "
             "Make one with prim.make_program."
         )
-    return p
+    return p._frame

@@ -4,9 +4,11 @@ The plan is made from the jaxpr's structure alone. The masks themselves are comp
 equations that need a shield.
 """
 
+import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
+from functools import reduce
 from typing import Any
 
 import jax
@@ -15,14 +17,16 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from prim.core import autodiff, jaxprs
-from prim.core.linearity import JOINTLY_LINEAR
+from prim.core.dataflow import among, smooth_variables, variables
+from prim.core.linearity import data_places
+from prim.core.products import factors_of
 from prim.core.results import unbroadcast
-from prim.rewriting.structure import MOVES, is_elementwise, mixed_axes, name_of, smooth_variables
+from prim.rewriting.structure import MOVES, is_elementwise, mixed_axes
 
-_DROPPING = frozenset(
-    ["slice", "gather", "dynamic_slice", "dynamic_update_slice", "split", "unstack"]
-)
-_EXTREMES = frozenset({"max", "min", "reduce_max", "reduce_min"})
+Reader = Callable[[Any], Any]  # an atom -> its value
+
+_DROPPING = frozenset("slice gather dynamic_slice dynamic_update_slice split unstack".split())
+_EXTREMES = {"max": jnp.greater, "min": jnp.less, "reduce_max": jnp.greater, "reduce_min": jnp.less}
 _WRITES = frozenset({"scatter", "scatter-add"})
 
 
@@ -39,11 +43,11 @@ class Discards:
         self.smooth = smooth_variables(jaxpr)
         self._constants = dict(zip(jaxpr.constvars, jaxpr.consts))
         self._uses: dict[Var, list[tuple[JaxprEqn, int]]] = defaultdict(list)
-        self._levels = dict.fromkeys(jaxprs.variables(jaxpr.outvars), Discard.NONE)
+        self._levels = dict.fromkeys(variables(jaxpr.outvars), Discard.NONE)
         self._masks: dict[Var, Any] = {}
         for eqn in reversed(jaxpr.eqns):
             if self.outputs(eqn):
-                for i in np.flatnonzero(jaxprs.among(eqn.invars, self.smooth)).tolist():
+                for i in np.flatnonzero(among(eqn.invars, self.smooth)).tolist():
                     var, level = eqn.invars[i], self._level_of_use(eqn, i)
                     self._uses[var].append((eqn, i))
                     self._levels[var] = min(level, self._levels.get(var, level))
@@ -73,14 +77,14 @@ class Discards:
 
     def _may_be_zero(self, factor: Any) -> bool:
         """Whether a factor is a mask. One that may be differentiated is not: its zero can move."""
-        if isinstance(factor, Literal) or factor in self._constants:
-            return not np.all(
-                factor.val if isinstance(factor, Literal) else np.asarray(self._constants[factor])
-            )
+        if isinstance(factor, Literal):
+            return not np.all(factor.val)
+        if factor in self._constants:
+            return not np.all(np.asarray(self._constants[factor]))
         return factor not in self.smooth
 
-    def kept(self, var: Var, value: Callable[[Any], Any]) -> Any:
-        """Which of a variable's entries reach the result. `value` gives any atom's value."""
+    def kept(self, var: Var, value: Reader) -> Any:
+        """Which of a variable's entries reach the result."""
         pending = [var]
         while pending:
             top = pending[-1]
@@ -91,47 +95,51 @@ class Discards:
                 continue
             if pending.pop() not in self._masks:
                 masks = [self.kept_by(eqn, i, value) for eqn, i in uses]
-                self._masks[top] = jnp.ones(top.aval.shape, bool) if not masks else masks[0]
-                for mask in masks[1:]:
-                    self._masks[top] |= mask
+                self._masks[top] = reduce(operator.or_, masks or [jnp.ones(top.aval.shape, bool)])
         return self._masks[var]
 
-    def kept_by(self, eqn: JaxprEqn, i: int, value: Callable[[Any], Any]) -> Any:
+    def kept_by(self, eqn: JaxprEqn, i: int, value: Reader) -> Any:
         """Which entries of an equation's i-th operand reach the result through it."""
-        name, shape, wanted = eqn.primitive.name, eqn.invars[i].aval.shape, self.outputs(eqn)
-        nothing = lambda var: jnp.zeros(var.aval.shape, bool)
-        outs = [self.kept(var, value) if var in wanted else nothing(var) for var in eqn.outvars]
+        name, wanted = eqn.primitive.name, self.outputs(eqn)
+        outs = [
+            self.kept(var, value) if var in wanted else jnp.zeros(var.aval.shape, bool)
+            for var in eqn.outvars
+        ]
         if is_elementwise(eqn):
-            kept = jnp.any(jnp.stack(outs), 0) if len(outs) > 1 else outs[0]
-            if name == "select_n":
-                kept &= jnp.asarray(value(eqn.invars[0])).astype(int) == i - 1
-            elif name in ("max", "min"):
-                beats = jnp.greater if name == "max" else jnp.less
-                kept &= ~beats(value(eqn.invars[1 - i]), value(eqn.invars[i]))
-            elif name == "mul" and self._may_be_zero(eqn.invars[1 - i]):
-                kept &= value(eqn.invars[1 - i]) != 0
-            return unbroadcast(kept, shape).astype(bool)
+            return self._entry_by_entry(eqn, i, reduce(operator.or_, outs), value)
         if name in MOVES or name in _WRITES:
             return _transposed(eqn, i, outs, value)
         if name == "dot_general":
             return _contracted(eqn, i, outs[0])
         if (axes := mixed_axes(eqn)) is not None:
-            is_reduced = outs[0].ndim < len(shape)
-            rows = (
-                jnp.expand_dims(outs[0], axes)
-                if is_reduced
-                else outs[0].any(tuple(axes), keepdims=True)
-            )
-            if name in _EXTREMES:
-                beats = jnp.greater if name == "reduce_max" else jnp.less
-                rows &= ~beats(jnp.expand_dims(value(eqn.outvars[0]), axes), value(eqn.invars[0]))
-            return jnp.broadcast_to(rows, shape)
-        return jnp.broadcast_to(jnp.stack([out.any() for out in outs]).any(), shape)
+            return _row_by_row(eqn, axes, outs[0], value)
+        anything = jnp.stack([out.any() for out in outs]).any()
+        return jnp.broadcast_to(anything, eqn.invars[i].aval.shape)
+
+    def _entry_by_entry(self, eqn: JaxprEqn, i: int, kept: Any, value: Reader) -> Any:
+        name = eqn.primitive.name
+        if name == "select_n":
+            kept &= jnp.asarray(value(eqn.invars[0])).astype(int) == i - 1
+        elif name in _EXTREMES:
+            kept &= ~_EXTREMES[name](value(eqn.invars[1 - i]), value(eqn.invars[i]))
+        elif name == "mul" and self._may_be_zero(eqn.invars[1 - i]):
+            kept &= value(eqn.invars[1 - i]) != 0
+        return unbroadcast(kept, eqn.invars[i].aval.shape).astype(bool)
 
 
-def _transposed(eqn: JaxprEqn, i: int, outs: list[Any], value: Callable[[Any], Any]) -> Any:
+def _row_by_row(eqn: JaxprEqn, axes: Sequence[int], out: Any, value: Reader) -> Any:
+    """A row is kept if any entry that it gives is. An extreme keeps only those equal to it."""
+    (x,) = eqn.invars
+    is_reduced = out.ndim < x.aval.ndim
+    rows = jnp.expand_dims(out, axes) if is_reduced else out.any(tuple(axes), keepdims=True)
+    if beats := _EXTREMES.get(eqn.primitive.name):
+        rows &= ~beats(jnp.expand_dims(value(eqn.outvars[0]), axes), value(x))
+    return jnp.broadcast_to(rows, x.aval.shape)
+
+
+def _transposed(eqn: JaxprEqn, i: int, outs: list[Any], value: Reader) -> Any:
     """Entries move forwards as masks move backwards."""
-    data = range(len(eqn.invars))[JOINTLY_LINEAR[name_of(eqn)]]
+    data = data_places(eqn)
     zeros = lambda atom: autodiff.zeros(atom.aval)
     xs = [zeros(atom) if j in data else value(atom) for j, atom in enumerate(eqn.invars)]
     _, pullback = jax.vjp(lambda x: jaxprs.bind(eqn, [*xs[:i], x, *xs[i + 1 :]]), xs[i])
@@ -140,11 +148,10 @@ def _transposed(eqn: JaxprEqn, i: int, outs: list[Any], value: Callable[[Any], A
 
 def _contracted(eqn: JaxprEqn, i: int, out: Any) -> Any:
     """A row of a factor is kept if any entry of the product that it enters is."""
-    contracted, paired = eqn.params["dimension_numbers"]
-    ranks = [atom.aval.ndim for atom in eqn.invars]
-    free = [[a for a in range(ranks[j]) if a not in (*contracted[j], *paired[j])] for j in (0, 1)]
-    start = len(paired[0]) + (0 if i else len(free[0]))
-    rows = out.any(tuple(range(start, start + len(free[1 - i]))))
-    rows = rows.reshape(rows.shape + (1,) * len(contracted[i]))
-    rows = rows.transpose(tuple(np.argsort([*paired[i], *free[i], *contracted[i]]).tolist()))
+    factors = factors_of(eqn)
+    own, other = factors[i], factors[1 - i]
+    start = len(own.paired) + (0 if i else len(own.free))
+    rows = out.any(tuple(range(start, start + len(other.free))))
+    rows = rows.reshape(rows.shape + (1,) * len(own.contracted))
+    rows = rows.transpose(np.argsort(own.order).tolist())
     return jnp.broadcast_to(rows, eqn.invars[i].aval.shape)

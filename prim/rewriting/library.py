@@ -2,48 +2,29 @@
 
 from collections.abc import Callable
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal
 
 from prim import ops
 from prim.core import jaxprs, walker
 from prim.core.compat import Aval, Settings
+from prim.core.dataflow import is_complex
+from prim.core.equations import library_body, name_of
 from prim.core.op import registry
 from prim.core.primitive import call_of
-from prim.rewriting.structure import body_of, name_of
 
 Function = Callable[..., Any]
 
 # Primitive -> op. The others (exp, sin, log, ...) lose nothing under JAX's rules.
-_PRIMITIVES = {
-    "logistic": "sigmoid",
-    "erf_inv": "erfinv",
-    **{
-        name: name
-        for name in [
-            "tanh",
-            "expm1",
-            "log1p",
-            "tan",
-            "asin",
-            "acos",
-            "atan",
-            "atan2",
-            "asinh",
-            "acosh",
-            "atanh",
-            "erf",
-            "lgamma",
-            "digamma",
-            "sqrt",
-            "rsqrt",
-            "pow",
-        ]
-    },
+_SAME_NAME = "tanh expm1 log1p tan asin acos atan atan2 asinh acosh atanh erf lgamma digamma"
+
+
+_PRIMITIVES = {"logistic": "sigmoid", "erf_inv": "erfinv"} | {
+    name: name for name in (*_SAME_NAME.split(), "sqrt", "rsqrt", "pow")
 }
 
 
@@ -70,21 +51,19 @@ def _functions() -> dict[str, tuple[Function, Function]]:
 
 def op_for(eqn: JaxprEqn) -> Function | None:
     """Our function for what the equation computes, if we have a better one."""
-    is_complex = lambda atom: jaxprs.is_inexact(atom.aval) and atom.aval.dtype.kind == "c"
-    if any(map(is_complex, eqn.invars)) and name_of(eqn) != "det":
+    name = name_of(eqn)
+    if name != "det" and any(is_complex(atom.aval) for atom in eqn.invars):
         return None
     if eqn.primitive.name in _PRIMITIVES:
-        return registry()[_PRIMITIVES[eqn.primitive.name]]
+        return registry()[_PRIMITIVES[name]]
     if eqn.primitive.name == "erfc":
         return lambda x: -ops.erf(x)  # it differs by a constant
-    body, name = body_of(eqn), name_of(eqn)
-    if body is None or not jaxprs.is_library(body) or len(eqn.outvars) != 1:
+    if norm := norm_of(eqn):
+        return partial(along_axes, partial(ops.norm, p=norm.order), norm.axes)
+    body = library_body(eqn)
+    if body is None or len(eqn.outvars) != 1 or name not in _functions():
         return None
     avals, shape = tuple(atom.aval for atom in eqn.invars), eqn.outvars[0].aval.shape
-    if name == "norm":
-        return _norm_for(body)
-    if name not in _functions():
-        return None
     if name == "det":
         fits = len(avals) == 1 and avals[0].shape[:-2] == shape
     else:
@@ -127,18 +106,19 @@ def _fingerprints(name: str, avals: tuple[Aval, ...], settings: Settings) -> set
     return found
 
 
-def _norm_for(body: ClosedJaxpr) -> Function | None:
-    """`jnp.linalg.norm` keeps its order and axes in its body alone."""
+class Norm(NamedTuple):
+    order: float
+    axes: tuple[int, ...]
+
+
+def norm_of(eqn: JaxprEqn) -> Norm | None:
+    """Whether it is a smooth `jnp.linalg.norm`, which keeps its order and axes in its body."""
+    body = library_body(eqn) if name_of(eqn) == "norm" else None
+    if body is None or len(body.invars) != 1 or len(body.outvars) != 1:
+        return None
     body = jaxprs.inline(body)
     eqns = [eqn for eqn in body.eqns if eqn.primitive.name not in ("broadcast_in_dim", "reshape")]
     names = [eqn.primitive.name for eqn in eqns]
-    if (
-        len(body.invars) != 1
-        or len(body.outvars) != 1
-        or not eqns
-        or eqns[0].invars[0] is not body.invars[0]
-    ):
-        return None
     if names in (["mul", "reduce_sum", "sqrt"], ["square", "reduce_sum", "sqrt"]):
         order = 2.0
     elif names == ["abs", "pow", "reduce_sum", "pow"] and isinstance(eqns[1].invars[1], Literal):
@@ -147,10 +127,9 @@ def _norm_for(body: ClosedJaxpr) -> Function | None:
         return None
     if order < 2 or not order.is_integer():  # these have kinks wherever one entry is 0
         return None
-    total = eqns[names.index("reduce_sum")]
-    if total.invars[0].aval.shape != body.in_avals[0].shape or not total.params["axes"]:
-        return None
-    return partial(along_axes, partial(ops.norm, p=order), total.params["axes"])
+    (x,), total = body.invars, eqns[names.index("reduce_sum")]
+    is_of_x = eqns[0].invars[0] is x and total.invars[0].aval.shape == x.aval.shape
+    return Norm(order, total.params["axes"]) if is_of_x and total.params["axes"] else None
 
 
 def along_axes(reduce: Function, axes: tuple[int, ...], x: Any) -> Any:

@@ -9,20 +9,22 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from prim.core import compat, jaxprs, walker
 from prim.core.compat import Settings
-from prim.core.jaxprs import Values
+from prim.core.dataflow import smooth_variables
+from prim.core.equations import body_of, library_body, name_of
 from prim.core.primitive import call_of
 from prim.core.recompute import SHORTCUT, Recomputed
+from prim.core.values import Values
 from prim.rewriting import identities, library
 from prim.rewriting.shields import shielded
 from prim.rewriting.stand_in import standing_in
-from prim.rewriting.structure import body_of, name_of, smooth_variables
+from prim.rewriting.surroundings import Surroundings
 
 
 def _opened(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """All calls are opened, but for those that are to be replaced whole."""
     body = body_of(eqn)
     if body and eqn.primitive.name == "custom_jvp_call":  # some versions give logsumexp a rule
-        is_logsumexp = name_of(eqn) == "logsumexp_impl" and jaxprs.is_library(body)
+        is_logsumexp = name_of(eqn) == "logsumexp_impl" and library_body(eqn) is not None
         return body if is_logsumexp or name_of(eqn) == SHORTCUT else None
     return None if body and library.op_for(eqn) else jaxprs.jit_body(eqn)
 
@@ -40,7 +42,7 @@ def rewritten(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
 
 
 def _substitute(jaxpr: ClosedJaxpr, *args: Any) -> Values:
-    smooth, around = smooth_variables(jaxpr), identities.Surroundings(jaxpr, args)
+    smooth, around = smooth_variables(jaxpr), Surroundings(jaxpr, args)
 
     def replace(eqn: JaxprEqn, xs: Values) -> Values:
         if smooth.isdisjoint(eqn.outvars):
@@ -57,10 +59,4 @@ def _substitute(jaxpr: ClosedJaxpr, *args: Any) -> Values:
             return walker.bind_with_bodies(eqn, xs, lambda b, xs: jaxprs.evaluate(rewritten(b), xs))
         return [standing_in(better, *jaxprs.bind(eqn, lax.stop_gradient(xs)))]
 
-    def apply(eqn: JaxprEqn, xs: Values) -> Values:
-        with walker.at_source(eqn):
-            outs = replace(eqn, xs)
-        around.values.update(zip(eqn.outvars, outs))
-        return outs
-
-    return jaxprs.evaluate(jaxpr, args, apply)
+    return around.run(jaxpr, walker.keeping_sources(replace))

@@ -12,65 +12,48 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from prim.core import jaxprs, walker
-from prim.core.jaxprs import Values
+from prim.core import dispatch, jaxprs, walker
+from prim.core.dataflow import among, leading_to
+from prim.core.equations import name_of, op_of
 from prim.core.linearity import JOINTLY_LINEAR
 from prim.core.primitive import call_of
+from prim.core.values import Values
 from prim.rewriting.discards import Discard, Discards
 from prim.rewriting.stand_in import standing_in
-from prim.rewriting.structure import ELEMENTWISE, is_elementwise, name_of, op_of
+from prim.rewriting.structure import ELEMENTWISE, is_elementwise
 
 # Their derivatives are finite wherever their operands are.
 _TAME = frozenset(
-    [
-        "mul",
-        "square",
-        "dot_general",
-        "tanh",
-        "sigmoid",
-        "logistic",
-        "sin",
-        "cos",
-        "erf",
-        "atan",
-        "softplus",
-        "silu",
-        "mish",
-        "log_sigmoid",
-        "relu",
-        "relu6",
-        "reduce_prod",
-        "one_minus_square",
-    ]
+    (
+        "mul square one_minus_square dot_general reduce_prod sin cos atan erf tanh sigmoid "
+        "logistic softplus silu mish log_sigmoid relu relu6"
+    ).split()
 )
-_PIECEWISE_LINEAR = frozenset(
-    ["max", "min", "abs", "clamp", "reduce_max", "reduce_min", "_with_value"]
-)
+_PIECEWISE_LINEAR = frozenset("max min abs clamp reduce_max reduce_min _with_value".split())
 
 
 def _needs_shield(eqn: JaxprEqn, plan: Discards) -> bool:
     name, level = name_of(eqn), plan.level(eqn)
     if not level or name in JOINTLY_LINEAR or name in _PIECEWISE_LINEAR:
         return False
-    if name in ("mul", "div") and any(
-        isinstance(atom, Literal) for atom in eqn.invars[name == "div" :]
-    ):
+    factors = {"mul": eqn.invars, "div": eqn.invars[1:]}.get(name, ())
+    if any(isinstance(factor, Literal) for factor in factors):
         return False
     is_tame = name in _TAME or (name == "integer_pow" and eqn.params["y"] >= 0)
     return level == Discard.ANYTHING or not is_tame
 
 
-def opened(eqn: JaxprEqn) -> ClosedJaxpr | None:
+def _opened(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """Our linear ops and composites discard entries too, which shows only in their bodies."""
     op, call = op_of(eqn), call_of(eqn)
-    is_plain = op and op._ours and op.kind in ("linear", "bilinear", "composite")
-    if call and is_plain and call.differentiable() == tuple(map(jaxprs.is_inexact, call.in_avals)):
+    is_plain = op and op.is_ours and op.kind in ("linear", "bilinear", "composite")
+    if call and is_plain and not call.holds_floats_constant():
         return call.body()
     return jaxprs.jit_body(eqn)
 
 
 def shielded(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    flat = jaxprs.prune(jaxprs.inline(jaxpr, opened))
+    flat = jaxprs.prune(jaxprs.inline(jaxpr, _opened))
     plan = Discards(flat)
     if not any(_needs_shield(eqn, plan) for eqn in flat.eqns):
         return jaxpr
@@ -78,27 +61,22 @@ def shielded(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
 
 
 def _run(jaxpr: ClosedJaxpr, plan: Discards, args: Any) -> Values:
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*jaxpr.consts, *args]))
+    values = jaxprs.Environment(jaxpr, args)
     makers = {var: (place, eqn) for place, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
+
+    def frozen(atom: Any) -> Any:
+        return lax.stop_gradient(values.read(atom))
 
     def value(atom: Any) -> Any:
         """A predicate may come after what it discards, or from it. Then it is computed early."""
-        read = lambda atom: lax.stop_gradient(
-            atom.val if isinstance(atom, Literal) else values[atom]
-        )
-        for eqn in jaxprs.leading_to(atom, makers, values):
-            values.update(zip(eqn.outvars, jaxprs.bind(eqn, list(map(read, eqn.invars)))))
-        return read(atom)
+        for eqn in leading_to(atom, makers, values):
+            values.update(zip(eqn.outvars, jaxprs.bind(eqn, list(map(frozen, eqn.invars)))))
+        return frozen(atom)
 
     def apply(eqn: JaxprEqn, xs: Values) -> Values:
-        with walker.at_source(eqn):
-            outs = (
-                _shield(eqn, xs, plan, value) if _needs_shield(eqn, plan) else jaxprs.bind(eqn, xs)
-            )
-        values.update(zip(eqn.outvars, outs))
-        return outs
+        return _shield(eqn, xs, plan, value) if _needs_shield(eqn, plan) else jaxprs.bind(eqn, xs)
 
-    return jaxprs.evaluate(jaxpr, args, apply)
+    return values.run(jaxpr, walker.keeping_sources(apply))
 
 
 def _gate(kept: Any, x: Any) -> Any:
@@ -107,7 +85,7 @@ def _gate(kept: Any, x: Any) -> Any:
 
 
 def _shield(eqn: JaxprEqn, xs: Values, plan: Discards, value: Any) -> Values:
-    smooth, wanted = jaxprs.among(eqn.invars, plan.smooth), plan.outputs(eqn)
+    smooth, wanted = among(eqn.invars, plan.smooth), plan.outputs(eqn)
     if eqn.primitive.name == "dot_general":  # a discarded row would reach the other's gradient
         clean = [jnp.where(plan.kept_by(eqn, i, value), x, 0) for i, x in enumerate(xs)]
         return [standing_in(*jaxprs.bind(eqn, clean), *jaxprs.bind(eqn, lax.stop_gradient(xs)))]
@@ -117,7 +95,7 @@ def _shield(eqn: JaxprEqn, xs: Values, plan: Discards, value: Any) -> Values:
         kept = plan.kept(wanted[0], value)
         xs = [_gate(kept, x) if s else x for x, s in zip(xs, smooth)]
         op = op_of(eqn) if len(shapes) > 1 else None
-        outs = [op(*xs)] if op else jaxprs.bind(eqn, xs)
+        outs = [dispatch.call(op, xs)] if op else jaxprs.bind(eqn, xs)
     else:
         gated = lambda i, x: _gate(plan.kept_by(eqn, i, value), x) if smooth[i] else x
         outs = jaxprs.bind(eqn, [gated(i, x) for i, x in enumerate(xs)])
@@ -126,8 +104,6 @@ def _shield(eqn: JaxprEqn, xs: Values, plan: Discards, value: Any) -> Values:
 
 def _can_widen(eqn: JaxprEqn) -> bool:
     """Whether the equation can be run again on operands of its result's shape."""
-    op = op_of(eqn)
-    return (
-        bool(op and op._ours and len(op.wrt) == len(eqn.invars) and not op.attrs)
-        or eqn.primitive.name in ELEMENTWISE
-    )
+    if op := op_of(eqn):
+        return op.is_ours and len(op.wrt) == len(eqn.invars) and not op.attrs
+    return eqn.primitive.name in ELEMENTWISE

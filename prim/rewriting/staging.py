@@ -8,7 +8,7 @@ import jax
 
 from prim.core import compat, jaxprs, templates, walker
 from prim.core.compat import Settings
-from prim.core.jaxprs import Values
+from prim.core.values import Values
 from prim.rewriting.rewriter import rewritten
 
 _CACHED = 256  # signatures for each rewritten function
@@ -17,7 +17,7 @@ IsTraced = Callable[[Any], bool]
 
 
 def _is_data(leaf: Any) -> bool:
-    return type(leaf) is float or walker.is_array(leaf)
+    return type(leaf) is float or templates.is_array(leaf)
 
 
 def _is_jax_array(leaf: Any) -> bool:
@@ -88,7 +88,7 @@ def rewrite(f: Callable[..., Any]) -> Callable[..., Any]:
     if not callable(f):
         raise TypeError(f"rewrite: f must be a function, but is {f!r}.")
     cache: dict[Any, _Staged | None] = {}
-    has_weights = any(map(walker.is_array, jax.tree.leaves(f)))
+    has_weights = any(map(templates.is_array, jax.tree.leaves(f)))
     function = f if has_weights else lambda *args, **kwargs: f(*args, **kwargs)
 
     def staged(call: Any, is_traced: IsTraced, may_fail: bool) -> _Staged | None:
@@ -113,7 +113,7 @@ def rewrite(f: Callable[..., Any]) -> Callable[..., Any]:
         leaves = jax.tree.leaves(call)
         # A float or a NumPy array is usually data. It is static if f needs its value, as it does
         # a dropout rate's or a mask's.
-        choices = {tuple(map(t, leaves)): t for t in (_is_data, walker.is_array, _is_jax_array)}
+        choices = {tuple(map(t, leaves)): t for t in (_is_data, templates.is_array, _is_jax_array)}
         for i, is_traced in enumerate(choices.values(), 1):
             if found := staged(call, is_traced, may_fail=i < len(choices)):
                 return found(list(filter(is_traced, leaves)), lambda: f(*args, **kwargs))

@@ -1,100 +1,37 @@
 """Which entries of an equation's operands each entry of its result depends on."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jax.extend.core import JaxprEqn
 
-from prim.core import jaxprs
-from prim.core.batching import unmapped
 from prim.core.binding import Application
-from prim.core.op import Op
+from prim.core.equations import (
+    application_of,
+    attributes_of,
+    is_our_op,
+    library_body,
+    name_of,
+    op_of,
+)
 from prim.core.primitive import call_of
 
 ELEMENTWISE = frozenset(
-    [
-        "add",
-        "add_any",
-        "sub",
-        "neg",
-        "mul",
-        "div",
-        "max",
-        "min",
-        "abs",
-        "clamp",
-        "rem",
-        "select_n",
-        "convert_element_type",
-        "copy",
-        "square",
-        "pow",
-        "integer_pow",
-        "sqrt",
-        "rsqrt",
-        "cbrt",
-        "one_minus_square",
-        "polynomial",
-        "fma",
-        "fmuladd",
-        "exp",
-        "exp2",
-        "expm1",
-        "log",
-        "log1p",
-        "log2",
-        "logistic",
-        "sin",
-        "cos",
-        "tan",
-        "asin",
-        "acos",
-        "atan",
-        "atan2",
-        "sinh",
-        "cosh",
-        "tanh",
-        "asinh",
-        "acosh",
-        "atanh",
-        "erf",
-        "erfc",
-        "erf_inv",
-        "lgamma",
-        "digamma",
-        "polygamma",
-        "igamma",
-        "igammac",
-        "zeta",
-        "bessel_i0e",
-        "bessel_i1e",
-        "real",
-        "imag",
-        "conj",
-        "complex",
-    ]
+    (
+        "add add_any sub neg mul div max min abs clamp rem select_n convert_element_type copy "
+        "square pow integer_pow sqrt rsqrt cbrt one_minus_square polynomial fma fmuladd "
+        "exp exp2 expm1 log log1p log2 logistic sin cos tan asin acos atan atan2 "
+        "sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma digamma polygamma "
+        "igamma igammac zeta bessel_i0e bessel_i1e real imag conj complex"
+    ).split()
 )
 
 # Each entry of the result is a copy of one entry of an operand.
 MOVES = frozenset(
-    [
-        "broadcast_in_dim",
-        "reshape",
-        "squeeze",
-        "transpose",
-        "rev",
-        "slice",
-        "concatenate",
-        "split",
-        "stack",
-        "unstack",
-        "tile",
-        "pad",
-        "gather",
-        "dynamic_slice",
-        "dynamic_update_slice",
-    ]
+    (
+        "broadcast_in_dim reshape squeeze transpose rev slice concatenate split stack unstack "
+        "tile pad gather dynamic_slice dynamic_update_slice"
+    ).split()
 )
 
 _REDUCTIONS = frozenset(["reduce_sum", "reduce_max", "reduce_min", "reduce_prod"])
@@ -102,58 +39,11 @@ _RUNNING = frozenset(["cumsum", "cumprod", "cummax", "cummin"])
 
 # JAX's own elementwise functions that have custom JVP rules.
 _JAX_ELEMENTWISE = frozenset(
-    [
-        "relu",
-        "relu6",
-        "logaddexp",
-        "logaddexp2",
-        "xlogy",
-        "xlog1py",
-        "xlogx",
-        "ndtr",
-        "ndtri",
-        "log1mexp",
-        "hypot",
-    ]
+    "relu relu6 logaddexp logaddexp2 xlogy xlog1py xlogx ndtr ndtri log1mexp hypot".split()
 )
 
 # Ops that mix entries only along their `axis`.
-_ALONG_AN_AXIS = frozenset(
-    [
-        "norm",
-        "logsumexp",
-        "softmax",
-        "log_softmax",
-        "var",
-        "std",
-        "prod",
-        "max",
-        "min",
-        "amax",
-        "amin",
-    ]
-)
-
-
-def op_of(eqn: JaxprEqn) -> Op | None:
-    """The op that an equation calls, under `vmap` or not."""
-    call = call_of(eqn)
-    inner = call and unmapped(call)
-    return inner.site.op if isinstance(inner, Application) and inner.role == "op" else None
-
-
-def name_of(eqn: JaxprEqn) -> str:
-    """The name of the op, the library function or the primitive."""
-    if call := call_of(eqn):
-        return call.name
-    body = body_of(eqn)
-    return body.jaxpr.debug_info.func_name.lstrip("_") if body else eqn.primitive.name
-
-
-def body_of(eqn: JaxprEqn) -> Any:
-    """The body of a `jit` or of a function with a custom rule."""
-    is_custom = eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call")
-    return eqn.params["call_jaxpr"] if is_custom else jaxprs.jit_body(eqn)
+_ALONG_AN_AXIS = "norm logsumexp softmax log_softmax var std prod max min amax amin".split()
 
 
 def is_elementwise(eqn: JaxprEqn) -> bool:
@@ -165,7 +55,7 @@ def is_elementwise(eqn: JaxprEqn) -> bool:
     lined_up = len(ranks - {0}) <= 1
     if op := op_of(eqn):
         return op.kind == "elementwise" and (lined_up or isinstance(call_of(eqn), Application))
-    if eqn.primitive.name == "custom_jvp_call" and jaxprs.is_library(body := body_of(eqn)):
+    if eqn.primitive.name == "custom_jvp_call" and (body := library_body(eqn)):
         moves = any(inner.primitive.name == "transpose" for inner in body.eqns)
         return lined_up and not moves and name_of(eqn) in _JAX_ELEMENTWISE
     return False
@@ -177,22 +67,12 @@ def mixed_axes(eqn: JaxprEqn) -> Sequence[int] | None:
         return sorted(eqn.params["axes"])
     if eqn.primitive.name in _RUNNING:
         return [eqn.params["axis"]]
-    op = op_of(eqn)
-    if op is None or not op._ours or op.name not in _ALONG_AN_AXIS or len(eqn.invars) > 1:
+    inner = application_of(eqn)
+    if inner is None or not is_our_op(eqn, *_ALONG_AN_AXIS) or len(eqn.invars) > 1:
         return None
-    inner: Any = unmapped(eqn.params["call"])
-    ndim, axis = inner.in_avals[0].ndim, inner.site.arguments([None])["axis"]
+    ndim, axis = inner.in_avals[0].ndim, attributes_of(eqn)["axis"]
     examples = eqn.invars[0].aval.ndim - ndim
     if ndim == 0 or eqn.outvars[0].aval.ndim - inner.out_avals[0].ndim != examples:
         return None
     axes = range(ndim) if axis is None or np.size(axis) == 0 else np.ravel(axis) % ndim
     return sorted(int(axis) + examples for axis in axes)
-
-
-def smooth_variables(jaxpr: Any) -> set[Any]:
-    """The variables that may be differentiated: the floats that come from a float input."""
-    reached = {var for var in jaxpr.invars if jaxprs.is_inexact(var.aval)}
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name != "stop_gradient" and any(jaxprs.among(eqn.invars, reached)):
-            reached.update(var for var in eqn.outvars if jaxprs.is_inexact(var.aval))
-    return reached

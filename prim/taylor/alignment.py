@@ -1,6 +1,6 @@
 """Put an equation's operands in slots that let it work on each slot by itself."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from prim.core import jaxprs
-from prim.core.linearity import JOINTLY_LINEAR
+from prim.core.linearity import data_places
+from prim.core.products import factors_of
 from prim.rewriting.structure import ELEMENTWISE, MOVES, is_elementwise, mixed_axes
 from prim.taylor import slots as _slots
 from prim.taylor.jet import Jet
@@ -25,76 +26,84 @@ def aligned(eqn: JaxprEqn, xs: Operands, count: int, known: Callable[[Any], Any]
     result = None
     if all(x.slots is not None for x in jets):
         if is_elementwise(eqn):
-            ndim = eqn.outvars[0].aval.ndim
-            # A primitive takes an operand that its slots have broadcast. A call's types are fixed.
-            fixed = [] if name in ELEMENTWISE else [(1,) * ndim + jnp.shape(x.value) for x in jets]
-            axes = [a for a in range(ndim) if any(shape[a - ndim] == 1 for shape in fixed)]
-            slots = _slots.union([x.slots for x in jets], count, ndim, axes)
-            result = _all_in(xs, slots, count), [slots] * len(eqn.outvars)
+            result = _entry_by_entry(eqn, xs, jets, count)
         elif name in MOVES:
             result = _moved(eqn, xs, count, known)
         elif name == "dot_general":
             result = _contracted(eqn, xs, count)
         elif len(jets) == 1 and (mixed := mixed_axes(eqn)) is not None:
-            ndim = jnp.ndim(jets[0].value)
-            slots = _slots.union([jets[0].slots], count, ndim, mixed)
-            drop = lambda: None if slots is None else slots.squeeze(tuple(a + 1 for a in mixed))
-            outs = [slots if var.aval.ndim == ndim else drop() for var in eqn.outvars]
-            result = _all_in(xs, slots, count), outs
+            result = _row_by_row(eqn, xs, jets[0], mixed, count)
     return result or (_all_in(xs, None, count), [None] * len(eqn.outvars))
 
 
-def _all_in(xs: Operands, slots: Slots, count: int) -> Operands:
-    def moved(x: Jet) -> Jet:
-        y = _slots.realigned(x, slots, count)
-        if y is x:
-            return x
-        shape = jnp.shape(x.value)
-        if slots is None or all(n == 1 for n in slots.shape[1 : slots.ndim - len(shape)]):
-            y = y.map_along(lambda c: c.reshape(len(c), *c.shape[c.ndim - len(shape) :]), y.slots)
-        shape = next((c.shape[1:] for c in y.along if c is not None), shape)
-        stretch = lambda a: a if a is None or jnp.shape(a) == shape else jnp.broadcast_to(a, shape)
-        return Jet(stretch(y.value), y.along, stretch(y.top), y.slots)
+def _entry_by_entry(eqn: JaxprEqn, xs: Operands, jets: list[Jet], count: int) -> Aligned:
+    ndim, shared = eqn.outvars[0].aval.ndim, []
+    # A primitive takes an operand that its slots have broadcast. A call's types are fixed.
+    if eqn.primitive.name not in ELEMENTWISE:
+        shapes = [(1,) * (ndim - jnp.ndim(x.value)) + jnp.shape(x.value) for x in jets]
+        shared = [axis for axis in range(ndim) if any(shape[axis] == 1 for shape in shapes)]
+    slots = _slots.union([x.slots for x in jets], count, ndim, shared)
+    return _all_in(xs, slots, count), [slots] * len(eqn.outvars)
 
-    return [moved(x) if isinstance(x, Jet) else x for x in xs]
+
+def _row_by_row(eqn: JaxprEqn, xs: Operands, x: Jet, axes: Sequence[int], count: int) -> Aligned:
+    ndim = jnp.ndim(x.value)
+    slots = _slots.union([x.slots], count, ndim, axes)
+    outs = [slots if v.aval.ndim == ndim else _slots.without(slots, axes) for v in eqn.outvars]
+    return _all_in(xs, slots, count), outs
+
+
+def _all_in(xs: Operands, slots: Slots, count: int) -> Operands:
+    return [_broadcast_to_slots(x, slots, count) if isinstance(x, Jet) else x for x in xs]
+
+
+def _broadcast_to_slots(x: Jet, slots: Slots, count: int) -> Jet:
+    """The jet in other slots. If those vary along more axes than it has, its value is stretched."""
+    y, shape = _slots.realigned(x, slots, count), jnp.shape(x.value)
+    if y is x:
+        return x
+    if slots is None or all(n == 1 for n in slots.shape[1 : slots.ndim - len(shape)]):
+        y = y.map_along(lambda c: c.reshape(len(c), *c.shape[c.ndim - len(shape) :]), y.slots)
+    shape = next((c.shape[1:] for c in y.along if c is not None), shape)
+    stretch = lambda a: a if a is None or jnp.shape(a) == shape else jnp.broadcast_to(a, shape)
+    return Jet(stretch(y.value), y.along, stretch(y.top), y.slots)
 
 
 def _contracted(eqn: JaxprEqn, xs: Operands, count: int) -> Aligned | None:
-    contracted, paired = eqn.params["dimension_numbers"]
-    ranks = [atom.aval.ndim for atom in eqn.invars]
-    free = [[a for a in range(ranks[i]) if a not in (*contracted[i], *paired[i])] for i in (0, 1)]
-    both = all(isinstance(x, Jet) for x in xs)
+    """Slots may not vary along contracted axes, nor along free ones if both factors are jets."""
+    factors, both = factors_of(eqn), all(isinstance(x, Jet) for x in xs)
     widened = []  # each operand's slots, on the axes of the result
-    for i, x in enumerate(xs):
+    for x, factor in zip(xs, factors):
         if isinstance(x, Jet):
-            slots = _slots.union(
-                [x.slots], count, ranks[i], sorted([*contracted[i], *free[i] * both])
-            )
+            shared = sorted(factor.contracted + factor.free if both else factor.contracted)
+            slots = _slots.union([x.slots], count, len(factor.order), shared)
             if slots is None:
                 return None
-            sizes = [slots.shape[a + 1] for a in paired[i]]
-            sizes += [slots.shape[a + 1] if j == i else 1 for j in (0, 1) for a in free[j]]
-            order = [0, *(a + 1 for a in (*paired[i], *free[i], *contracted[i]))]
-            widened.append(slots.transpose(order).reshape(len(slots), *sizes))
+            sizes = [slots.shape[a + 1] for a in factor.paired]
+            sizes += [slots.shape[a + 1] if f is factor else 1 for f in factors for a in f.free]
+            ordered = slots.transpose(0, *(a + 1 for a in factor.order))
+            widened.append(ordered.reshape(len(slots), *sizes))
     out = _slots.union(widened, count, eqn.outvars[0].aval.ndim)
     if out is None:
         return None
 
-    def narrowed(i: int) -> np.ndarray:
-        start = 1 + len(paired[i]) + i * len(free[0])
-        sizes = (*out.shape[: 1 + len(paired[i])], *out.shape[start : start + len(free[i])])
-        order = np.argsort([*paired[i], *free[i], *contracted[i]]) + 1
-        return out.reshape(*sizes, *[1] * len(contracted[i])).transpose(0, *order)
-
-    moved = lambda i, x: _slots.realigned(x, narrowed(i), count) if isinstance(x, Jet) else x
-    return [moved(i, x) for i, x in enumerate(xs)], [out]
+    operands, leading = [], 1 + len(factors[0].paired)
+    start = leading
+    for x, factor in zip(xs, factors):
+        if isinstance(x, Jet):  # the result's slots, on the axes of this operand
+            sizes = [*out.shape[:leading], *out.shape[start : start + len(factor.free)]]
+            slots = out.reshape(*sizes, *[1] * len(factor.contracted))
+            x = _slots.realigned(x, slots.transpose(0, *(np.argsort(factor.order) + 1)), count)
+        operands.append(x)
+        start += len(factor.free)
+    return operands, [out]
 
 
 def _moved(eqn: JaxprEqn, xs: Operands, count: int, known: Callable[[Any], Any]) -> Aligned | None:
     """Slots move with their entries."""
     size = max(len(x.slots) for x in xs if isinstance(x, Jet) and x.slots is not None)
     xs = [_slots.padded(x, size, count) if isinstance(x, Jet) else x for x in xs]
-    data = range(len(xs))[JOINTLY_LINEAR[eqn.primitive.name]]
+    data = data_places(eqn)
     operands = []
     for i, (x, atom) in enumerate(zip(xs, eqn.invars)):
         slots: Any = x.slots if isinstance(x, Jet) else np.int32(count)

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from prim.core.values import add_all
 from prim.taylor.jet import Jet, Space
-from prim.taylor.series import add_all, scaled
+from prim.taylor.series import scaled
 
 Coefficients = Sequence[Any]  # of orders 1, 2, ...; None is zero
 

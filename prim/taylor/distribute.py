@@ -4,57 +4,64 @@ A layer often takes a particle's own features beside a broadcast mean over all p
 apart, the first keep their few directions, and the mean is multiplied once, not for each particle.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from prim.core import jaxprs, walker
-from prim.core.jaxprs import Values
-from prim.rewriting.identities import Surroundings
-from prim.taylor.series import add_all
+from prim.core.dataflow import among, dependents
+from prim.core.products import Factor, factors_of
+from prim.core.values import Values, add_all
+from prim.rewriting.surroundings import Surroundings
 
 
 def distributed(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     joined = {e.outvars[0]: e for e in jaxpr.eqns if e.primitive.name == "concatenate"}
-    moving = jaxprs.dependents(jaxpr, (True,) * len(jaxpr.invars))
+    moving = dependents(jaxpr, (True,) * len(jaxpr.invars))
 
     def is_layer(eqn: JaxprEqn) -> bool:
         """Whether it is `concatenate(parts, -1) @ matrix`, for a matrix that does not move."""
-        if eqn.primitive.name != "dot_general" or jaxprs.among(eqn.invars, moving) != (True, False):
+        if eqn.primitive.name != "dot_general" or among(eqn.invars, moving) != (True, False):
             return False
-        x, matrix = eqn.invars
-        (left, right), (paired, _) = eqn.params["dimension_numbers"]
-        is_plain = (*left, *right, *paired, matrix.aval.ndim) == (x.aval.ndim - 1, 0, 2)
+        x, (left, right) = eqn.invars[0], factors_of(eqn)
+        last = x.aval.ndim - 1
+        is_plain = left.contracted == (last,) and right == Factor((), (1,), (0,))
         is_wide = eqn.outvars[0].aval.dtype.itemsize >= 4  # each part is rounded
-        return is_plain and x in joined and joined[x].params["dimension"] == left[0] and is_wide
+        return is_plain and is_wide and x in joined and joined[x].params["dimension"] == last
 
     def run(*args: jax.Array) -> Values:
         around = Surroundings(jaxpr, args)
 
-        def product(eqn: JaxprEqn, matrix: jax.Array) -> jax.Array:
-            terms, start = [], 0
-            for atom in joined[eqn.invars[0]].invars:
-                part, size = around.value(atom), atom.aval.shape[-1]
-                if spread := around.maker(atom, "broadcast_in_dim"):
-                    sizes = dict(
-                        zip(spread.params["broadcast_dimensions"], spread.invars[0].aval.shape)
-                    )
-                    part = jnp.reshape(
-                        around.value(spread.invars[0]), [sizes.get(a, 1) for a in range(part.ndim)]
-                    )
-                    part = jnp.broadcast_to(part, (*part.shape[:-1], size))
-                terms += jaxprs.bind(eqn, [part, lax.slice_in_dim(matrix, start, start + size)])
-                start += size
-            return jnp.broadcast_to(add_all(terms), eqn.outvars[0].aval.shape)
-
         def apply(eqn: JaxprEqn, xs: Values) -> Values:
-            with walker.at_source(eqn):
-                outs = [product(eqn, xs[1])] if eqn in layers else jaxprs.bind(eqn, xs)
-            around.values.update(zip(eqn.outvars, outs))
-            return outs
+            if eqn not in layers:
+                return jaxprs.bind(eqn, xs)
+            parts = [_before_broadcast(atom, around) for atom in joined[eqn.invars[0]].invars]
+            return [_product_by_parts(eqn, parts, xs[1])]
 
-        return jaxprs.evaluate(jaxpr, args, apply)
+        return around.run(jaxpr, walker.keeping_sources(apply))
 
-    layers = {eqn for eqn in jaxpr.eqns if is_layer(eqn)}
+    layers = set(filter(is_layer, jaxpr.eqns))
     return jaxprs.trace(run, jaxpr.in_avals).jaxpr if layers else jaxpr
+
+
+def _before_broadcast(atom: Any, around: Surroundings) -> jax.Array:
+    """The atom's value, with size 1 on each axis but the last that it was broadcast along."""
+    eqn = around.maker(atom, "broadcast_in_dim")
+    if eqn is None:
+        return around.read(atom)
+    sizes = dict(zip(eqn.params["broadcast_dimensions"], eqn.invars[0].aval.shape))
+    shape = [sizes.get(axis, 1) for axis in range(atom.aval.ndim)]
+    part = jnp.reshape(around.read(eqn.invars[0]), shape)
+    return jnp.broadcast_to(part, (*shape[:-1], atom.aval.shape[-1]))
+
+
+def _product_by_parts(eqn: JaxprEqn, parts: Values, matrix: jax.Array) -> jax.Array:
+    terms, start = [], 0
+    for part in parts:
+        size = part.shape[-1]
+        terms += jaxprs.bind(eqn, [part, lax.slice_in_dim(matrix, start, start + size)])
+        start += size
+    return jnp.broadcast_to(add_all(terms), eqn.outvars[0].aval.shape)

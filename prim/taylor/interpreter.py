@@ -13,14 +13,14 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from prim.core import jaxprs, walker
 from prim.core.constants import Constants
-from prim.core.jaxprs import Values
+from prim.core.values import Values, add_all
 from prim.rewriting.structure import is_elementwise
 from prim.taylor import control, kinds, slots
 from prim.taylor.alignment import aligned
 from prim.taylor.compose import compose
 from prim.taylor.distribute import distributed
 from prim.taylor.jet import Jet, Space
-from prim.taylor.series import Line, Series, Tangents, add_all
+from prim.taylor.series import Line, Series, Tangents
 
 logger = logging.getLogger("prim.taylor")
 
@@ -41,10 +41,8 @@ class Interpreter:
     """Its values are jets, chains, and plain arrays for what does not depend on the input."""
 
     def __init__(self, space: Space, tangents: Tangents | None = None) -> None:
-        self.space, self.tangents = (
-            space,
-            tangents or Tangents(self._loop_on_a_line, space.is_stacked),
-        )
+        self.space = space
+        self.tangents = tangents or Tangents(self._loop_on_a_line, space.is_stacked)
         self._logged: set[tuple[str, str]] = set()
 
     def run(self, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> list[Any]:
@@ -52,17 +50,16 @@ class Interpreter:
         jaxpr = jaxprs.prune(jaxprs.inline(jaxpr, kinds.opened))
         jaxpr = distributed(jaxpr) if self.space.is_stacked else jaxpr
         scope = _Scope(self, Constants(jaxpr))
-        return [scope.dense(out) for out in jaxprs.evaluate(jaxpr, args, scope.apply)]
+        outs = jaxprs.evaluate(jaxpr, args, walker.keeping_sources(scope.apply))
+        return list(map(scope.dense, outs))
 
     def run_flat(self, jaxpr: ClosedJaxpr, args: Sequence[control.Flat]) -> list[control.Flat]:
-        return [self.flat(out) for out in self.run(jaxpr, [jet_or_array(*x) for x in args])]
+        return [self.flat(out) for out in self.run(jaxpr, [_jet_or_array(*x) for x in args])]
 
     def flat(self, x: Any) -> control.Flat:
-        return (
-            (x.value, x.along, x.top)
-            if isinstance(x, Jet)
-            else (x, (None,) * self.space.depth, None)
-        )
+        if isinstance(x, Jet):
+            return x.value, x.along, x.top
+        return x, (None,) * self.space.depth, None
 
     def _loop_on_a_line(self, eqn: JaxprEqn, xs: Sequence[Series], order: int) -> list[Series]:
         """Control flow inside a derivative rule."""
@@ -78,7 +75,7 @@ class Interpreter:
             logger.warning("%s at %s has no Taylor rule, so it falls back to nested jvp", *where)
 
 
-def jet_or_array(value: Any, along: Sequence[Any], top: Any, slots: Any = None) -> Any:
+def _jet_or_array(value: Any, along: Sequence[Any], top: Any, slots: Any = None) -> Any:
     moving = top is not None or any(c is not None for c in along)
     return Jet(value, tuple(along), top, slots) if moving else value
 
@@ -98,16 +95,15 @@ class _Scope:
     def apply(self, eqn: JaxprEqn, operands: Values) -> Values:
         kind = kinds.kind_of(eqn)
         xs = [x if smooth else _value(x) for x, smooth in zip(operands, kinds.differentiable(eqn))]
-        with walker.at_source(eqn):
-            if kind == "constant" or not any(isinstance(x, (Jet, Chain)) for x in xs):
-                return jaxprs.bind(eqn, list(map(_value, xs)))
-            if kind == "control":
-                flat = [self.interpreter.flat(self.dense(x)) for x in xs]
-                outs = control.through(eqn, flat, self.interpreter.run_flat, self.space)
-                return [jet_or_array(*out) for out in outs]
-            if kinds.is_fallback(eqn):
-                self.interpreter.log_fallback(eqn)
-            return self._chained(eqn, xs) or self._slot_by_slot(eqn, list(map(self.jet, xs)))
+        if kind == "constant" or not any(isinstance(x, (Jet, Chain)) for x in xs):
+            return jaxprs.bind(eqn, list(map(_value, xs)))
+        if kind == "control":
+            flat = [self.interpreter.flat(self.dense(x)) for x in xs]
+            outs = control.through(eqn, flat, self.interpreter.run_flat, self.space)
+            return [_jet_or_array(*out) for out in outs]
+        if kinds.is_fallback(eqn):
+            self.interpreter.log_fallback(eqn)
+        return self._chained(eqn, xs) or self._slot_by_slot(eqn, list(map(self.jet, xs)))
 
     def jet(self, x: Any) -> Any:
         if not isinstance(x, Chain):
@@ -172,7 +168,7 @@ class _Scope:
         lower = [x.along if isinstance(x, Jet) else () for x in xs]
         results = space.each(lambda lower: expand(lower, space.order), lower)
         if not space.collapsed:
-            return list(map(jet_or_array, values, results, [None] * len(values), all_slots))
+            return list(map(_jet_or_array, values, results, [None] * len(values), all_slots))
         linear = expand([[x.top] if isinstance(x, Jet) else [] for x in xs], 1)
         tops = [add_all([space.total(r[-1], s), *t]) for r, s, t in zip(results, all_slots, linear)]
-        return list(map(jet_or_array, values, [r[:-1] for r in results], tops, all_slots))
+        return list(map(_jet_or_array, values, [r[:-1] for r in results], tops, all_slots))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from prim.taylor.series import add_all
+from prim.core.values import add_all
 
 # Up to this many directions are kept as separate arrays. Then every elementwise step is a plain
 # loop and a sum over the directions is a few additions, which fuse where a reduction does not.

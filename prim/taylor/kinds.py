@@ -3,40 +3,23 @@
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from prim.core import jaxprs
-from prim.core.batching import unmapped
-from prim.core.binding import Application
+from prim.core.dataflow import is_complex, is_inexact
+from prim.core.equations import application_of, library_body, name_of, op_of
 from prim.core.linearity import BILINEAR, JOINTLY_LINEAR
 from prim.core.primitive import call_of
+from prim.core.values import Mask
 from prim.core.walker import CONTROL_FLOW
-from prim.rewriting.structure import ELEMENTWISE, body_of, name_of, op_of
+from prim.rewriting.structure import ELEMENTWISE
 
 _CONSTANT = frozenset(["stop_gradient", "floor", "ceil", "round", "sign"])
 
 # Linear between their kinks, so that one tangent map serves every coefficient.
 _PIECEWISE_LINEAR = frozenset(
-    [
-        "max",
-        "min",
-        "clamp",
-        "rem",
-        "reduce_max",
-        "reduce_min",
-        "cummax",
-        "cummin",
-        "sort",
-        "top_k",
-        "scatter-max",
-        "scatter-min",
-        "reduce_window_max",
-        "reduce_window_min",
-        "select_and_gather_add",
-        "select_and_scatter_add",
-        "reduce_precision",
-        "psum",
-        "psum_invariant",
-        "all_gather",
-        "ppermute",
-    ]
+    (
+        "max min clamp rem reduce_max reduce_min cummax cummin sort top_k scatter-max scatter-min "
+        "reduce_window_max reduce_window_min select_and_gather_add select_and_scatter_add "
+        "reduce_precision psum psum_invariant all_gather ppermute"
+    ).split()
 )
 
 # These have poles at 0. Their recurrences divide by x once for each order, whereas their
@@ -46,30 +29,24 @@ _OPS_WITH_POLES = frozenset(["divide", "reciprocal", "log", "sqrt", "rsqrt"])
 
 # Their JVP rules give recurrences that cost no more than a rule of our own would.
 _RECURRENT = ELEMENTWISE | frozenset(
-    [
-        "custom_jvp_call",
-        "custom_vjp_call",
-        "custom_linear_solve",
-        "triangular_solve",
-        "lu",
-        "cholesky",
-        "reduce_prod",
-        "cumprod",
-    ]
+    (
+        "custom_jvp_call custom_vjp_call custom_linear_solve triangular_solve lu cholesky "
+        "reduce_prod cumprod"
+    ).split()
 )
 
 
 def kind_of(eqn: JaxprEqn) -> str:
     """One of constant, linear, bilinear, quotient, log_det, control and general."""
     name = eqn.primitive.name
-    if not any(jaxprs.is_inexact(var.aval) for var in eqn.outvars):
+    if not any(is_inexact(var.aval) for var in eqn.outvars):
         return "constant"
     if op := op_of(eqn):
         factors = sum(eqn.params["call"].differentiable())
         if op.kind == "linear" or (op.kind == "bilinear" and factors == 2):
             return op.kind
         return "general"
-    if name in _CONSTANT and eqn.invars[0].aval.dtype.kind != "c":
+    if name in _CONSTANT and not is_complex(eqn.invars[0].aval):
         return "constant"
     if name in JOINTLY_LINEAR or name in _PIECEWISE_LINEAR:
         return "linear"
@@ -77,21 +54,23 @@ def kind_of(eqn: JaxprEqn) -> str:
         return "log_det"
     if name in BILINEAR:
         return "bilinear"
-    return "quotient" if name == "div" else "control" if name in CONTROL_FLOW else "general"
+    if name in CONTROL_FLOW:
+        return "control"
+    return "quotient" if name == "div" else "general"
 
 
 def _is_real_slogdet(eqn: JaxprEqn) -> bool:
     """Whether it is JAX's `slogdet`, of real matrices on the last two axes."""
-    if eqn.primitive.name != "custom_jvp_call" or not name_of(eqn).startswith("slogdet"):
+    body = library_body(eqn) if eqn.primitive.name == "custom_jvp_call" else None
+    if body is None or not name_of(eqn).startswith("slogdet"):
         return False
-    body = body_of(eqn)
     factorises = any(e.primitive.name == "lu" and e.invars == body.invars for e in body.eqns)
-    return jaxprs.is_library(body) and factorises and eqn.invars[0].aval.dtype.kind == "f"
+    return factorises and not is_complex(eqn.invars[0].aval)
 
 
-def differentiable(eqn: JaxprEqn) -> jaxprs.Mask:
+def differentiable(eqn: JaxprEqn) -> Mask:
     call = call_of(eqn)
-    return call.differentiable() if call else tuple(jaxprs.is_inexact(a.aval) for a in eqn.invars)
+    return call.differentiable() if call else tuple(is_inexact(a.aval) for a in eqn.invars)
 
 
 def is_fallback(eqn: JaxprEqn) -> bool:
@@ -107,13 +86,11 @@ def opened(eqn: JaxprEqn) -> ClosedJaxpr | None:
     call = call_of(eqn)
     if call is None:
         return jaxprs.jit_body(eqn)
-    inner = unmapped(call)
-    if call.differentiable() != tuple(map(jaxprs.is_inexact, call.in_avals)):
+    if call.holds_floats_constant():
         return None
-    if isinstance(inner, Application) and inner.backward:
-        op = inner.site.op
-        plain = (
-            inner.role != "op" or op.kind in ("linear", "bilinear") or op.name in _OPS_WITH_POLES
-        )
-        return call.body() if op._ours and plain else None
-    return call.body()
+    inner = application_of(eqn)
+    if inner is None or inner.backward is None:
+        return call.body()
+    op = inner.site.op
+    is_plain = inner.role != "op" or op.kind in ("linear", "bilinear") or op.name in _OPS_WITH_POLES
+    return call.body() if op.is_ours and is_plain else None

@@ -1,7 +1,5 @@
-"""The high-order operators."""
+"""The high-order operators, and the checks of their arguments."""
 
-import functools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,91 +8,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from prim.core import compat, jaxprs, walker
-from prim.core.compat import Settings
-from prim.core.op import describe
+from prim.core.dataflow import is_inexact
+from prim.core.errors import describe
 from prim.core.signature import as_array
-from prim.rewriting.rewriter import rewritten
 from prim.taylor import directions as stencils
-from prim.taylor import slots
-from prim.taylor.interpreter import Interpreter
-from prim.taylor.jet import Jet, Space
-from prim.taylor.series import add_all
+from prim.taylor.expansion import Expansion
 
 Function = Callable[..., Any]
 
 MAX_ORDER = 16  # coefficients carry 1 / order!, which has to leave room in float32's range
-_FLOAT16_ORDER = 7
-_FEW = 6  # directions; up to this many are always carried in full
-
-
-class _Expansion:
-    """f, traced at x. Its results are lists with one item for each leaf of f's output."""
-
-    def __init__(self, name: str, f: Callable[[Any], tuple[Any, Any]], x: jax.Array) -> None:
-        self._tree: Any
-
-        def leaves(x: Any) -> Any:
-            out, aux = f(x)
-            flat, self._tree = jax.tree.flatten(out)
-            return list(map(jnp.asarray, flat)), aux
-
-        jaxpr, _, self._build = walker.stage(leaves, (x,), {})
-        self.name, self.x, self._jaxpr = name, x, rewritten(jaxpr)
-
-    def tree(self, leaves: Sequence[Any]) -> Any:
-        return jax.tree.unflatten(self._tree, leaves)
-
-    def along(self, space: Space, directions: Any) -> list[Jet]:
-        """The jets of f's leaves, with a row of coefficients for each row of `directions`."""
-        x, where = self.x, None
-        if x.dtype == np.float16 and space.order > _FLOAT16_ORDER:
-            raise TypeError(
-                f"{self.name}: x is float16, whose range ends at order {_FLOAT16_ORDER}, but the "
-                f"order is {space.order}. Use float32."
-            )
-        if space.count and space.count > _FEW and isinstance(directions, np.ndarray):
-            used = np.where(directions != 0, np.arange(space.count)[:, None], space.count)
-            used = np.sort(used, 0)[: max(1, (directions != 0).sum(0).max())].astype(np.int32)
-            if (
-                where := slots.if_sparse(used.reshape(len(used), *x.shape), space.count)
-            ) is not None:
-                directions = np.take_along_axis(np.pad(directions, [(0, 1), (0, 0)]), used, 0)
-        first = space.from_rows(directions.reshape((len(directions), *x.shape)).astype(x.dtype))
-        first = jax.tree.map(lambda c: compat.vary(c, compat.varying_axes(jax.typeof(x))), first)
-        seed = Jet(x, (first, *[None] * (space.depth - 1)), None, where) if space.order else x
-        with Settings.current().lenient().entered():
-            outs = Interpreter(space).run(self._jaxpr, [seed])
-        count = self._tree.num_leaves
-        self.aux = self._build([out.value if isinstance(out, Jet) else out for out in outs])[1]
-        still = lambda value: Jet(value, (None,) * space.depth)
-        jets = [out if isinstance(out, Jet) else still(out) for out in outs[:count]]
-        return [jet.map_along(space.rows, None) for jet in jets]
-
-    def summed(self, order: int, stencil: stencils.Stencil) -> tuple[list[Jet], list[Any]]:
-        """The jets, and the stencil's weighted sum of derivatives of this order."""
-        weights, factor = stencil.weights, float(math.factorial(order))
-        if isinstance(weights, np.ndarray) and len(set(weights.tolist())) == 1:
-            weights, factor = None, factor * (stencil.weights[0].item())
-        jets = self.along(Space(order, len(stencil.directions), True, weights), stencil.directions)
-        return jets, [_times(jet.top, factor, jet.value) for jet in jets]
-
-
-def _times(coefficient: Any, factor: Any, like: Any) -> Any:
-    if coefficient is None:
-        return jnp.zeros_like(like)
-    dtype = jnp.result_type(like)
-    wide = jnp.asarray(coefficient).astype(
-        np.promote_types(dtype, np.float32)
-    )  # 9! overflows float16
-    return (wide * factor).astype(dtype)
 
 
 def _operator(
     name: str,
     f: Function,
     has_aux: bool,
-    take: Callable[[_Expansion], Any],
+    take: Callable[[Expansion], Any],
     rank: int | None = None,
 ) -> Function:
     """g(x, *args, **kwargs), which gives `take` the expansion of f at x."""
@@ -110,7 +39,7 @@ def _operator(
         return (result[0], result[1]) if has_aux else (result, None)
 
     def g(x: Any, *args: Any, **kwargs: Any) -> Any:
-        expansion = _Expansion(name, lambda x: paired(x, args, kwargs), _point(name, x, rank))
+        expansion = Expansion(name, lambda x: paired(x, args, kwargs), _point(name, x, rank))
         result = take(expansion)
         return (result, expansion.aux) if has_aux else result
 
@@ -125,7 +54,7 @@ def _point(name: str, x: Any, rank: int | None) -> jax.Array:
         raise TypeError(
             f"{name}: x must be one array, but is a {type(x).__name__}. Stack its parts."
         ) from None
-    if not jaxprs.is_inexact(x):
+    if not is_inexact(x):
         raise TypeError(
             f"{name}: x is {describe(x)}, which has no derivative. Give it a float dtype."
         )
@@ -160,12 +89,6 @@ def _order(name: str, order: Any) -> int:
     return order
 
 
-def _up_to(order: int, f: _Expansion) -> tuple[Any, ...]:
-    jets = [jet.map_along(lambda c: c[0], None) for jet in f.along(Space(order), np.ones((1, 1)))]
-    at = lambda k: [_times(jet.along[k - 1], float(math.factorial(k)), jet.value) for jet in jets]
-    return f.tree([jet.value for jet in jets]), *(f.tree(at(k)) for k in range(1, order + 1))
-
-
 def derivative(f: Function, order: int = 1, *, has_aux: bool = False) -> Function:
     """The derivative of the given order, up to 16, of a function of one scalar.
 
@@ -177,7 +100,7 @@ def derivative(f: Function, order: int = 1, *, has_aux: bool = False) -> Functio
     5040.0
     """
     order = _order("derivative", order)
-    return _operator("derivative", f, has_aux, lambda f: _up_to(order, f)[-1], rank=0)
+    return _operator("derivative", f, has_aux, lambda f: f.up_to(order)[-1], rank=0)
 
 
 def derivatives_up_to(f: Function, order: int, *, has_aux: bool = False) -> Function:
@@ -187,8 +110,8 @@ def derivatives_up_to(f: Function, order: int, *, has_aux: bool = False) -> Func
     >>> print(*prim.derivatives_up_to(lambda x: x**3, 3)(2.0))
     8.0 12.0 12.0 6.0
     """
-    take = functools.partial(_up_to, _order("derivatives_up_to", order))
-    return _operator("derivatives_up_to", f, has_aux, take, rank=0)
+    order = _order("derivatives_up_to", order)
+    return _operator("derivatives_up_to", f, has_aux, lambda f: f.up_to(order), rank=0)
 
 
 def partials(f: Function, indices: Sequence[Sequence[int]], *, has_aux: bool = False) -> Function:
@@ -210,33 +133,14 @@ def partials(f: Function, indices: Sequence[Sequence[int]], *, has_aux: bool = F
     given = [tuple(_whole("partials", "an entry of indices", i) for i in index) for index in given]
     _order("partials", max(map(len, given), default=0))
 
-    def take(f: _Expansion) -> tuple[Any, ...]:
+    def take(f: Expansion) -> tuple[Any, ...]:
         size = f.x.size
         if outside := [index for index in given if any(not -size <= i < size for i in index)]:
             raise ValueError(
                 f"partials: indices holds {outside[0]}, but x has {size} entries. "
                 f"Use 0 to {size - 1}."
             )
-        recipes = [stencils.for_partial([i % size for i in index], size) for index in given]
-        orders: dict[stencils.Direction, int] = {}
-        for index, recipe in zip(given, recipes):
-            orders.update({d: max(len(index), orders.get(d, 0)) for d in recipe})
-        found, jets = {}, None
-        for order in sorted(set(orders.values())):  # no direction goes higher than it has to
-            group = [direction for direction in orders if orders[direction] == order]
-            jets = f.along(Space(order, len(group)), np.array(group, float))
-            for i, direction in enumerate(group):
-                found[direction] = [
-                    jet.map_along(operator.itemgetter(i), None).along for jet in jets
-                ]
-        values = [jet.value for jet in jets or f.along(Space(0), np.ones((1, size)))]
-
-        def leaf(i: int, order: int, recipe: dict[stencils.Direction, float]) -> Any:
-            terms = [_times(found[d][i][order - 1], w, values[i]) for d, w in recipe.items()]
-            return add_all(terms) if order else values[i]
-
-        leaves = range(len(values))
-        return tuple(f.tree([leaf(i, len(a), r) for i in leaves]) for a, r in zip(given, recipes))
+        return f.partials([[i % size for i in index] for index in given])
 
     return _operator("partials", f, has_aux, take, rank=1)
 
@@ -266,7 +170,7 @@ def laplacian(f: Function, *, weights: Any = None, has_aux: bool = False) -> Fun
     >>> print(prim.laplacian(lambda x: (x**2).sum(), weights=[1, 1, 0])(jnp.ones(3)))
     4.0
     """
-    take = lambda f: f.tree(f.summed(2, _stencil("laplacian", f.x, weights, False))[1])
+    take = lambda f: f.summed(2, _stencil("laplacian", f.x, weights, spanning=False))
     return _operator("laplacian", f, has_aux, take)
 
 
@@ -277,26 +181,9 @@ def value_grad_laplacian(f: Function, *, weights: Any = None, has_aux: bool = Fa
     >>> print(*prim.value_grad_laplacian(lambda x: (x**2).sum())(jnp.array([1.0, 2.0])))
     5.0 [2. 4.] 4.0
     """
-
-    def take(f: _Expansion) -> tuple[Any, Any, Any]:
-        stencil = _stencil("value_grad_laplacian", f.x, weights, True)
-        jets, laplacians = f.summed(2, stencil)
-
-        def gradient(jet: Jet) -> Any:
-            shape, first = jnp.shape(jet.value) + f.x.shape, jet.along[0]
-            if first is None:
-                return jnp.zeros_like(jet.value, shape=shape)
-            if stencil.to_gradient is not None:
-                first = jnp.tensordot(
-                    stencil.to_gradient.astype(first.dtype), first, 1, precision="highest"
-                )
-            return jnp.moveaxis(first, 0, -1).reshape(shape)
-
-        return tuple(
-            map(f.tree, ([jet.value for jet in jets], list(map(gradient, jets)), laplacians))
-        )
-
-    return _operator("value_grad_laplacian", f, has_aux, take)
+    name = "value_grad_laplacian"
+    take = lambda f: f.summed_with_gradient(2, _stencil(name, f.x, weights, spanning=True))
+    return _operator(name, f, has_aux, take)
 
 
 def biharmonic(f: Function, *, has_aux: bool = False) -> Function:
@@ -306,5 +193,5 @@ def biharmonic(f: Function, *, has_aux: bool = False) -> Function:
     >>> print(f"{prim.biharmonic(lambda x: x[0] ** 2 * x[1] ** 2)(jnp.ones(2)):.3f}")
     8.000
     """
-    take = lambda f: f.tree(f.summed(4, stencils.for_biharmonic(f.x.size))[1])
+    take = lambda f: f.summed(4, stencils.for_biharmonic(f.x.size))
     return _operator("biharmonic", f, has_aux, take)

@@ -8,7 +8,7 @@ polynomial in the order.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -18,15 +18,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from prim.core import autodiff, jaxprs
 from prim.core.compat import Settings
-from prim.core.jaxprs import Mask, Traced, Values, compact, masked
+from prim.core.dataflow import is_inexact
+from prim.core.jaxprs import Traced
 from prim.core.recompute import Recomputed
+from prim.core.values import Mask, Values, add_all, compact, masked, present, selected, spread
 from prim.taylor import kinds
-
-
-def add_all(terms: Iterable[Any]) -> Any:
-    """The sum of the terms that are not None, or None."""
-    terms = compact(terms)
-    return sum(terms[1:], terms[0]) if terms else None
 
 
 def scaled(term: Any, factor: float) -> Any:
@@ -100,9 +96,9 @@ def _jvp(eqn: JaxprEqn, xs: Sequence[Any], tangents: Sequence[Any]) -> Values:
     if eqn.primitive.name != "custom_vjp_call":
         return autodiff.push_forward(f, xs, tangents)[1]
     avals = [var.aval for var in eqn.outvars]  # it has no JVP, so transpose its backward pass
-    smooth = tuple(map(jaxprs.is_inexact, avals))
-    origin = jaxprs.spread(map(autodiff.any_cotangent, compact(masked(avals, smooth))), smooth)
-    pull = lambda *cotangents: autodiff.pull_back(f, xs, jaxprs.present(tangents), cotangents)
+    smooth = tuple(map(is_inexact, avals))
+    origin = spread(map(autodiff.any_cotangent, selected(avals, smooth)), smooth)
+    pull = lambda *cotangents: autodiff.pull_back(f, xs, present(tangents), cotangents)
     return autodiff.pull_back(pull, origin, smooth, tangents)
 
 
@@ -157,12 +153,11 @@ class Node:
         values = jaxprs.bind(eqn, self.operands) if values is None else values
         degree = self._degree()
         self.ys = [
-            Series([y], degree if jaxprs.is_inexact(v.aval) else 0)
-            for y, v in zip(values, eqn.outvars)
+            Series([y], degree if is_inexact(v.aval) else 0) for y, v in zip(values, eqn.outvars)
         ]
 
     def _degree(self) -> float:
-        degrees = [x.degree for x in compact(masked(self.xs, self.smooth))]
+        degrees = [x.degree for x in selected(self.xs, self.smooth)]
         if self.kind == "constant" or not any(degrees):
             return 0
         if self.kind == "linear" or (self.kind == "quotient" and not degrees[1]):
@@ -178,7 +173,7 @@ class Node:
         for k in range(self.order + 1, order + 1):
             degree = self._degree()  # the operands' degrees are better known by now
             coefficients = (
-                getattr(self, f"_{self.kind}")(k) if k <= degree else [None] * len(self.ys)
+                _RECURRENCES[self.kind](self, k) if k <= degree else [None] * len(self.ys)
             )
             for y, coefficient in zip(self.ys, coefficients):
                 y.coefficients.append(coefficient)
@@ -189,7 +184,7 @@ class Node:
         tangents = masked([x[k] for x in self.xs], self.smooth)
         if not compact(tangents):
             return [None] * len(self.ys)
-        return self.line.tangents.of(self.eqn, jaxprs.present(tangents))(*self.operands, *tangents)
+        return self.line.tangents.of(self.eqn, present(tangents))(*self.operands, *tangents)
 
     def _bilinear(self, k: int) -> Values:
         first, second = (i for i, smooth in enumerate(self.smooth) if smooth)
@@ -231,12 +226,21 @@ class Node:
         if self._jvp is None:
             live = tuple(smooth and x.degree > 0 for x, smooth in zip(self.xs, self.smooth))
             jvp = self.line.tangents.of(self.eqn, live)
-            slopes = map(self.line.slope, compact(masked(self.xs, live)))
+            slopes = map(self.line.slope, selected(self.xs, live))
             nodes, results = self.line.graph(jvp.jaxpr, [*self.xs, *slopes])
-            self._jvp = nodes, jaxprs.spread(results, jvp.outputs)
+            self._jvp = nodes, spread(results, jvp.outputs)
         nodes, slopes_of_ys = self._jvp
         for node in nodes:
             node.extend(k - 1)
         for y, slope in zip(self.ys, slopes_of_ys):
             y.degree = min(y.degree, 0 if slope is None else slope.degree + 1)
         return [None if slope is None else scaled(slope[k - 1], 1 / k) for slope in slopes_of_ys]
+
+
+_RECURRENCES: dict[str, Callable[[Node, int], Values]] = {
+    "linear": Node._linear,
+    "bilinear": Node._bilinear,
+    "quotient": Node._quotient,
+    "log_det": Node._log_det,
+    "general": Node._general,
+}

@@ -19,13 +19,13 @@ Slots = np.ndarray | None
 _DENSE_SHARE = 0.6  # with more slots than this share of the directions, moving them costs more
 
 
-def explicit(slots: Slots, count: int, ndim: int) -> np.ndarray:
+def _explicit(slots: Slots, count: int, ndim: int) -> np.ndarray:
     """The slots of an array, for broadcasting among arrays of `ndim` axes."""
     slots = np.arange(count, dtype=np.int32) if slots is None else slots
     return slots.reshape(len(slots), *[1] * (ndim + 1 - slots.ndim), *slots.shape[1:])
 
 
-def squeezed(slots: np.ndarray) -> np.ndarray:
+def _squeezed(slots: np.ndarray) -> np.ndarray:
     """With size 1 on each axis that they do not vary along."""
     for axis in range(1, slots.ndim):
         first = slots[(slice(None),) * axis + (slice(1),)]
@@ -38,10 +38,8 @@ def union(several: Sequence[Slots], count: int, ndim: int, axes: Sequence[int] =
     """Slots that hold every direction of the given ones, and that do not vary along `axes`."""
     if any(slots is None for slots in several):
         return None
-    arrays = [explicit(slots, count, ndim) for slots in several]
-    if all(np.array_equal(a, arrays[0]) for a in arrays) and all(
-        arrays[0].shape[a + 1] == 1 for a in axes
-    ):
+    arrays = [_explicit(slots, count, ndim) for slots in several]
+    if all(np.array_equal(a, arrays[0]) for a in arrays) and not vary_along(arrays[0], axes):
         return arrays[0]
     shape = np.broadcast_shapes(*(array.shape[1:] for array in arrays))
     stacked = np.concatenate([np.broadcast_to(array, (len(array), *shape)) for array in arrays])
@@ -54,7 +52,7 @@ def union(several: Sequence[Slots], count: int, ndim: int, axes: Sequence[int] =
 
 
 def if_sparse(slots: np.ndarray, count: int) -> Slots:
-    return squeezed(slots) if len(slots) <= _DENSE_SHARE * count and slots.size else None
+    return _squeezed(slots) if len(slots) <= _DENSE_SHARE * count and slots.size else None
 
 
 def _places(wanted: np.ndarray, within: np.ndarray, count: int) -> np.ndarray:
@@ -63,7 +61,7 @@ def _places(wanted: np.ndarray, within: np.ndarray, count: int) -> np.ndarray:
     places = np.full((len(wanted), *shape), len(within), np.int32)
     for place, direction in enumerate(within):
         places[np.broadcast_to((wanted == direction) & (direction < count), places.shape)] = place
-    return squeezed(places)
+    return _squeezed(places)
 
 
 def realigned(x: Jet, slots: Slots, count: int) -> Jet:
@@ -71,7 +69,7 @@ def realigned(x: Jet, slots: Slots, count: int) -> Jet:
     if x.slots is None:
         return x
     ndim = jnp.ndim(x.value) if slots is None else slots.ndim - 1
-    old, new = explicit(x.slots, count, ndim), explicit(slots, count, ndim)
+    old, new = _explicit(x.slots, count, ndim), _explicit(slots, count, ndim)
     if np.array_equal(old, new):
         return x
     places = _places(new, old, count)
@@ -103,7 +101,7 @@ def summed(x: Jet, axes: Sequence[int], count: int) -> tuple[tuple[Any, ...], Sl
     shape = jnp.shape(x.value)
     constant = [axis for axis in axes if x.slots.shape[axis + 1] == 1]
     slots = union([x.slots], count, len(shape), axes)
-    target = explicit(slots, count, len(shape))
+    target = _explicit(slots, count, len(shape))
     places = np.broadcast_to(_places(x.slots, target, count), x.slots.shape)
     varying = [axis for axis in range(len(shape)) if x.slots.shape[axis + 1] > 1]
     places = places.reshape(len(places), *(shape[axis] for axis in varying))
@@ -122,8 +120,24 @@ def summed(x: Jet, axes: Sequence[int], count: int) -> tuple[tuple[Any, ...], Sl
         return total.transpose(0, *(np.argsort([*kept, *whole]) + 1))
 
     along = tuple(c if c is None else add_up(c) for c in x.along)
-    return along, None if slots is None else slots.squeeze(tuple(axis + 1 for axis in axes))
+    return along, without(slots, axes)
 
 
 def vary_along(slots: Slots, axes: Sequence[int]) -> bool:
     return slots is not None and any(slots.shape[axis + 1] > 1 for axis in axes)
+
+
+def without(slots: Slots, axes: Sequence[int]) -> Slots:
+    """The slots of a reduction over axes that they do not vary along."""
+    return None if slots is None else slots.squeeze(tuple(axis + 1 for axis in axes))
+
+
+def for_directions(directions: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, Slots]:
+    """The input's first coefficient and its slots, from one row for each direction."""
+    count, moves = len(directions), directions != 0
+    used = np.sort(np.where(moves, np.arange(count)[:, None], count), 0).astype(np.int32)
+    used = used[: max(1, moves.sum(0).max())]
+    slots = if_sparse(used.reshape(len(used), *shape), count)
+    if slots is None:
+        return directions, None
+    return np.take_along_axis(np.pad(directions, [(0, 1), (0, 0)]), used, 0), slots

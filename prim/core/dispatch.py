@@ -1,0 +1,77 @@
+"""Call an op: as one equation while JAX traces, and through a cached `jit` otherwise."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+
+from prim.core import compat, templates
+from prim.core.binding import Site
+from prim.core.compat import Settings
+from prim.core.definition import Definition
+from prim.core.templates import Template
+
+_site = lru_cache(maxsize=8192)(Site)
+
+
+def forget_traces() -> None:
+    """For when an op gets a rule: any op's body or rules may have called it."""
+    _site.cache_clear()
+
+
+def call(op: Definition, arguments: Sequence[Any]) -> Any:
+    """The op on a value for each of its parameters, as a user gives them."""
+    return op.front(partial(run, op), *arguments) if op.front else run(op, *arguments)
+
+
+def run(op: Definition, *arguments: Any) -> Any:
+    """The op on arguments that have been through its front."""
+    arrays: list[Any] = []
+    given = []
+    try:
+        for value, is_attr in zip(arguments, op.signature.is_attr):
+            given.append(templates.static(value) if is_attr else templates.split(value, arrays))
+    except templates.NotStatic as error:
+        raise TypeError(
+            f"{op.name}: {op.signature.names[len(given)]} must be known while tracing, "
+            f"but holds {error}. Pass plain Python values, or mark it static in jax.jit."
+        ) from None
+    for array in arrays:
+        if isinstance(array, jax.core.Tracer):
+            return _bind(op, tuple(given), arrays)
+    out = _eager(op, tuple(given))(*arrays)
+    return templates.fill(out.template, out.arrays) if type(out) is _Packed else out
+
+
+def _bind(op: Definition, given: tuple[Template, ...], arrays: Sequence[Any]) -> Any:
+    avals = tuple(map(jax.typeof, arrays))
+    if varying := frozenset().union(*map(compat.varying_axes, avals)):
+        # In shard_map all operands vary alike, so that all cotangents do.
+        arrays = [compat.vary(x, varying) for x in arrays]
+        avals = tuple(map(jax.typeof, arrays))
+    site = _site(op, given, avals, Settings.current())
+    return templates.fill(site.templates["out"], site.forward(*arrays))
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class _Packed:
+    """A result with static leaves, in a form that `jit` can return."""
+
+    arrays: list[Any]
+    template: Template = field(metadata={"static": True})
+
+
+@lru_cache(maxsize=2048)
+def _eager(op: Definition, given: tuple[Template, ...]) -> Callable[..., Any]:
+    """The op under `jit`, whose dispatch on concrete arrays is far quicker than Python's."""
+
+    def function(*arrays: Any) -> Any:
+        out, outs = _bind(op, given, arrays), list[Any]()
+        template = templates.split(out, outs)
+        return _Packed(outs, template) if any(template[1]) else out
+
+    function.__name__ = op.short_name
+    return jax.jit(function, inline=compat.INLINE_EARLY)

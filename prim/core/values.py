@@ -1,0 +1,48 @@
+"""Flat lists of arrays, with None for one that is absent or known to be zero."""
+
+from collections.abc import Iterable
+from typing import Any
+
+Mask = tuple[bool, ...]
+Values = list[Any]
+
+
+def present(values: Iterable[Any]) -> Mask:
+    return tuple(value is not None for value in values)
+
+
+def compact(values: Iterable[Any]) -> Values:
+    return [value for value in values if value is not None]
+
+
+def masked(values: Iterable[Any], mask: Iterable[bool]) -> Values:
+    """The values, with None wherever the mask is false."""
+    return [value if keep else None for value, keep in zip(values, mask, strict=True)]
+
+
+def selected(values: Iterable[Any], mask: Iterable[bool]) -> Values:
+    """Only the values where the mask is true."""
+    return [value for value, keep in zip(values, mask, strict=True) if keep]
+
+
+def spread(some: Iterable[Any], mask: Iterable[bool]) -> Values:
+    """The inverse of `selected`, with None wherever the mask is false."""
+    remaining = iter(some)
+    return [next(remaining) if keep else None for keep in mask]
+
+
+def merge(some: Iterable[Any], mask: Iterable[bool], others: Iterable[Any]) -> Values:
+    """`others`, with `some` in the places where the mask is true."""
+    remaining = iter(some)
+    return [next(remaining) if keep else other for keep, other in zip(mask, others)]
+
+
+def narrowed(mask: Mask, choice: Iterable[bool]) -> Mask:
+    """The mask, less those of its true places for which `choice` is false."""
+    return tuple(map(bool, spread(choice, mask)))
+
+
+def add_all(terms: Iterable[Any]) -> Any:
+    """The sum of the terms that are present, or None."""
+    terms = compact(terms)
+    return sum(terms[1:], terms[0]) if terms else None

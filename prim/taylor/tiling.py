@@ -1,0 +1,105 @@
+"""How a batch is cut into tiles that stay in cache, and a sum over them."""
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Var, jaxprs_in_params
+
+from prim.core import autodiff, compat, jaxprs, walker
+from prim.core.dataflow import among, dependents
+from prim.core.recompute import Recomputed
+from prim.core.values import Values
+
+# The bytes that a tile's values may take. On a CPU they should stay in cache. Elsewhere they should
+# fill the device; that figure is a guess, which no measurement backs.
+_BUDGET = {"cpu": 24 * 2**20}
+
+
+_ACCELERATOR_BUDGET = 2**31
+
+
+def tile_size(tile: Any, jaxpr: ClosedJaxpr, size: int) -> int:
+    if not (isinstance(tile, str) and tile == "auto"):
+        if isinstance(tile, bool) or not hasattr(tile, "__index__") or operator.index(tile) < 1:
+            raise ValueError(
+                f"batch_mean: tile is {tile!r}. Give 'auto' or a whole number, 1 or more."
+            )
+        return operator.index(tile)
+    if not isinstance(size, int):
+        return size
+    each = _bytes_per_example(jaxpr)
+    shared = _bytes(jaxpr.constvars)
+    # Each tile reads what is shared and writes its gradient, so it should do more work than that.
+    budget = max(_BUDGET.get(jax.default_backend(), _ACCELERATOR_BUDGET), 16 * shared)
+    return 2 ** max(0, round(math.log2(budget / max(each, 1))))
+
+
+def _bytes(variables: Iterable[Var]) -> int:
+    arrays = (var.aval for var in variables if hasattr(var.aval, "dtype"))
+    return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in arrays)
+
+
+def _bytes_per_example(jaxpr: ClosedJaxpr) -> int:
+    varying, total = dependents(jaxpr, (True,) * len(jaxpr.invars)), 0
+    for eqn in jaxpr.eqns:
+        if any(among(eqn.invars, varying)):
+            total += _bytes(eqn.outvars)
+            if eqn.primitive.name in walker.CONTROL_FLOW:
+                inner = (e for body in jaxprs_in_params(eqn.params) for e in walker.equations(body))
+                total += eqn.params.get("length", 1) * sum(_bytes(e.outvars) for e in inner)
+    return total
+
+
+class Tiling:
+    """Tiles of equal size. The last may overlap the one before, and then skips what that counted.
+
+    A tracer does not show its shards, so the batch is seen as one row for each device, and a tile
+    takes a part of every row. No tile then needs another device's examples.
+    """
+
+    def __init__(self, size: int, tile: int) -> None:
+        self.rows, self.length, self.steps, self.width = 1, size, 1, size
+        if isinstance(size, int) and tile < size:
+            self.rows = math.gcd(size, jax.device_count())
+            self.length = size // self.rows
+            self.steps = -(-self.length // max(1, tile // self.rows))
+            self.width = -(-self.length // self.steps)
+
+    def add_up(self, total: Callable[[Values, Any], Any], xs: Values) -> Any:
+        """The sum of `total(tile, which of its examples count)` over the tiles."""
+        if self.steps == 1:
+            return total(xs, None)
+        is_exact = self.steps * self.width == self.length
+        sequences: Values = []
+        if is_exact and self.rows == 1:  # scan's own slicing has the cheaper transpose
+            sequences = [x.reshape(self.steps, self.width, *x.shape[1:]) for x in xs]
+
+        def one(step: Any, tile: Values) -> Any:
+            if tile:
+                return total(tile, None)
+            start = jnp.minimum(step * self.width, self.length - self.width)
+            for x in xs:
+                rows = x.reshape(self.rows, self.length, *x.shape[1:])
+                part = lax.dynamic_slice_in_dim(rows, start, self.width, axis=1)
+                tile = [*tile, part.reshape(self.rows * self.width, *x.shape[1:])]
+            is_new = start + jnp.arange(self.width, dtype=start.dtype) >= step * self.width
+            return total(tile, None if is_exact else jnp.tile(is_new, self.rows))
+
+        first = [compat.example_of(x) for x in sequences]
+        jaxpr, shapes = jax.make_jaxpr(one, return_shape=True)(np.int32(0), first)
+        body, closed_over = jaxprs.without_tracers(jaxpr)
+        call = Recomputed(body, compat.Settings.current())
+
+        def add(carry: tuple[Any, Values], tile: Values) -> tuple[Any, None]:
+            step, sums = carry
+            return (step + 1, list(map(lax.add, sums, call(*closed_over, step, *tile)))), None
+
+        start = np.int32(0), list(map(autodiff.zeros, jaxpr.out_avals))
+        (_, sums), _ = lax.scan(add, start, sequences, length=self.steps)
+        return jax.tree.unflatten(jax.tree.structure(shapes), sums)
