@@ -26,18 +26,19 @@ import prim
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import force_field  # noqa: E402
+from frames import Dataset, Graphs, copper_frames  # noqa: E402
 
 OPS = {"prim": prim, "plain JAX": force_field.Plain}
 
 
-def torch_step(params: Any, graphs: force_field.Graphs) -> Callable[[], float]:
+def torch_step(params: Any, graphs: Graphs) -> Callable[[], float]:
     import torch
 
     # PyTorch has no index out of range, so it is spared the padding edges.
     real = graphs.senders < len(graphs.positions)
     edges = {name: getattr(graphs, name)[real] for name in ("senders", "receivers", "shifts")}
     tensor = lambda x: torch.tensor(x.astype("int64") if x.dtype.kind == "i" else x)
-    graphs = force_field.Graphs(*map(tensor, graphs._replace(**edges)))
+    graphs = Graphs(*map(tensor, graphs._replace(**edges)))
     params = jax.tree.map(lambda x: tensor(x).requires_grad_(), params)
     optimizer = torch.optim.Adam(jax.tree.leaves(params), 1e-3, fused=True)
     ops = SimpleNamespace(
@@ -77,7 +78,7 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=5, help="that time each first call")
     parser.add_argument("--first-call", choices=OPS, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    data = force_field.Dataset(force_field.copper_frames(options.batch + 1))
+    data = Dataset(copper_frames(options.batch + 1))
     graphs, params = data.batch(range(options.batch)), force_field.initial_params(1)
     optimizer = optax.adam(1e-3)
     args = jax.device_put((params, optimizer.init(params), graphs))

@@ -20,6 +20,7 @@ import prim
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import force_field  # noqa: E402
+from frames import Dataset, copper_frames  # noqa: E402
 
 
 def programs() -> None:
@@ -55,7 +56,7 @@ def memory() -> None:
 
 def sharding() -> None:
     data, params = (
-        force_field.Dataset(force_field.copper_frames(160)),
+        Dataset(copper_frames(160)),
         force_field.initial_params(1),
     )
     for frames in (16, 160):

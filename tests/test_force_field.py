@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from ase.build import bulk
 from ase.calculators.emt import EMT
+from frames import Dataset, read_frames
 
 
 def test_training_lowers_the_held_out_force_error_fivefold():
@@ -30,10 +31,10 @@ def alloys():
 
 def test_a_file_of_mixed_frames_is_padded_without_effect(tmp_path):
     ase.io.write(tmp_path / "alloys.extxyz", list(alloys()))
-    frames = force_field.read_frames(tmp_path / "alloys.extxyz")
-    params, data = force_field.initial_params(2), force_field.Dataset(frames)
+    frames = read_frames(tmp_path / "alloys.extxyz")
+    params, data = force_field.initial_params(2), Dataset(frames)
     padded = force_field._predict(params, data.batch([0, 1]))
-    alone = force_field._predict(params, force_field.Dataset([frames[1]] * 2).batch([0]))
+    alone = force_field._predict(params, Dataset([frames[1]] * 2).batch([0]))
     np.testing.assert_allclose(padded[0][1], alone[0][0], rtol=1e-4)
     np.testing.assert_allclose(padded[1][8:10], alone[1], rtol=1e-3, atol=1e-5)
     assert not padded[1][10:].any()
