@@ -6,6 +6,7 @@ Each file holds the rules for the file of the same name in `prim/ops`.
 from composite_rules import (
     activations,
     arithmetic,
+    classification,
     complex_parts,
     creation,
     cumulative,
@@ -16,6 +17,8 @@ from composite_rules import (
     linalg,
     losses,
     normalization,
+    norms,
+    probabilities,
     rearranging,
     reductions,
     rounding,

@@ -15,16 +15,13 @@ from numpy.polynomial import Polynomial, hermite_e
 
 from composite_rules._formulas import horner, with_parity
 from composite_rules._kinds import decomposed_rules, elementwise_rules
-from prim.ops._arguments import Shape
-from prim.ops._precision import bounded, wide, widened
+from prim.ops._precision import bounded
 from prim.ops.activations import (
     GELU_CUBIC,
     GELU_LINEAR,
     SATURATED,
-    _class_axes,
     _erfc_argument,
     _gelu_logit,
-    _logits,
     _mish_parts,
     _normal_cdf,
     _on_ramp,
@@ -39,13 +36,11 @@ from prim.ops.activations import (
     hardswish,
     leaky_relu,
     log_sigmoid,
-    log_softmax,
     mish,
     relu,
     relu6,
     sigmoid,
     silu,
-    softmax,
     softplus,
     softsign,
     swiglu,
@@ -243,71 +238,6 @@ softplus_grad, softplus_double_grad = elementwise_rules(softplus, softplus_deriv
 softsign_grad, softsign_double_grad = elementwise_rules(softsign, softsign_derivative)
 swish_grad, swish_double_grad = elementwise_rules(swish, silu_derivative)
 swiglu_grad, swiglu_double_grad = decomposed_rules(swiglu)
-
-
-def _dominant(p: Array) -> Array:
-    """1 at the entry, if any, that holds most of the probability, and so has lost `1 - p`; else 0.
-
-    This is arithmetic, because XLA fuses that into a sum on CPU, but not a comparison or a select.
-    """
-    return jnp.zeros_like(p) if jnp.iscomplexobj(p) else jnp.floor(p + 0.25)
-
-
-def _from_dominant(p: Array, v: Array, axes: Shape) -> Array:
-    """v, less its dominant entry.
-
-    Softmax ignores a shift, and after this one the dominant probability only ever multiplies 0.
-    """
-    top = _dominant(p)
-    return (1 - top) * (v - jnp.sum(top * v, axes, keepdims=True))
-
-
-def _less_mean(p: Array, v: Array, axes: Shape) -> Array:
-    """v, less its mean under the probabilities p."""
-    v = _from_dominant(p, v, axes)
-    return v - jnp.sum(p * v, axes, keepdims=True)
-
-
-@softmax.grad
-def softmax_grad(out: Array, out_grad: Array, axis: int) -> Array:
-    p, g = widened(out, out_grad)
-    return p * _less_mean(p, g, _class_axes("softmax", axis, p.ndim))
-
-
-@softmax.double_grad
-def softmax_double_grad(
-    out: Array, out_grad: Array, grad_x_grad: Array, axis: int
-) -> tuple[Array, Array]:
-    axes = _class_axes("softmax", axis, out.ndim)
-    p, g = widened(out, out_grad)
-    v = grad_x_grad.astype(p.dtype)
-    mean = jnp.sum(p * v, axes, keepdims=True)
-    p_grad = v * _less_mean(p, g, axes) - _from_dominant(p, g, axes) * mean
-    return p_grad, p * _less_mean(p, v, axes)
-
-
-def _probabilities(x: Array, axis: int, dtype: Any) -> tuple[Array, Shape]:
-    """From x, since `exp(out)` magnifies the rounding of a half-precision result."""
-    axes = _class_axes("log_softmax", axis, x.ndim)
-    return softmax(wide(_logits("log_softmax", x, dtype)), axis), axes
-
-
-@log_softmax.grad
-def log_softmax_grad(x: Array, out_grad: Array, axis: int, dtype: Any = None) -> Array:
-    p, axes = _probabilities(x, axis, dtype)
-    g, top = out_grad.astype(p.dtype), _dominant(p)
-    # The result sums to 0, which gives its dominant entry without cancellation.
-    others = (1 - top) * (g - p * jnp.sum(g, axes, keepdims=True))
-    return others - top * jnp.sum(others, axes, keepdims=True)
-
-
-@log_softmax.double_grad
-def log_softmax_double_grad(
-    x: Array, out_grad: Array, grad_x_grad: Array, axis: int, dtype: Any = None
-) -> tuple[Array, Array]:
-    p, axes = _probabilities(x, axis, dtype)
-    moved = _less_mean(p, grad_x_grad.astype(p.dtype), axes)
-    return -jnp.sum(out_grad.astype(p.dtype), axes, keepdims=True) * p * moved, moved
 
 
 @dropout.grad

@@ -1,21 +1,15 @@
 """Rules for the losses, which are those of the ops they are made of."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from composite_rules._kinds import decomposed_rules, elementwise_rules
-from composite_rules.activations import _dominant, _less_mean
-from prim.ops.activations import softmax
 from prim.ops.losses import (
     _binary_loss,
     _expected,
     _huber,
-    _padded,
-    _picked,
-    _surprisal,
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
-    cross_entropy,
     kl_div,
     log_loss,
     mse_loss,
@@ -34,29 +28,6 @@ def _binary_loss_grad(p: Array, y: Array, out_grad: Array, order: int) -> tuple[
     return out_grad * _binary_loss(p, y, order + 1), out_grad * (hit - miss)
 
 
-@_surprisal.grad
-def _surprisal_grad(x: Array, index: Array, counted: Array, out_grad: Array, axis: int) -> Array:
-    """The probabilities, less 1 at the label. A dominant one's deficit is the sum of the others."""
-    p = softmax(_padded(x, counted), axis)
-    own, others = _picked(p, index, axis), jnp.sum(p - p * _dominant(p), axis, keepdims=True)
-    at_label = out_grad * jnp.where(_dominant(own) > 0, -others, own - 1)
-    # jnp.put_along_axis would do, but it refuses symbolic sizes.
-    places = tuple(
-        index if a == axis else lax.broadcasted_iota(index.dtype, index.shape, a)
-        for a in range(x.ndim)
-    )
-    return (out_grad * p).at[places].set(at_label, mode="promise_in_bounds", unique_indices=True)
-
-
-@_surprisal.double_grad
-def _surprisal_double_grad(
-    x: Array, index: Array, counted: Array, out_grad: Array, grad_x_grad: Array, axis: int
-) -> tuple[Array, Array]:
-    p = softmax(_padded(x, counted), axis)
-    moved = _less_mean(p, grad_x_grad, (axis,))
-    return out_grad * p * moved, -_picked(moved, index, axis)
-
-
 def _huber_derivative(x: Array, order: int, delta: float) -> Array:
     if order == 1:
         return jnp.clip(x, -delta, delta)
@@ -69,7 +40,6 @@ binary_cross_entropy_grad, binary_cross_entropy_double_grad = decomposed_rules(b
 binary_cross_entropy_with_logits_grad, binary_cross_entropy_with_logits_double_grad = (
     decomposed_rules(binary_cross_entropy_with_logits)
 )
-cross_entropy_grad, cross_entropy_double_grad = decomposed_rules(cross_entropy)
 kl_div_grad, kl_div_double_grad = decomposed_rules(kl_div)
 log_loss_grad, log_loss_double_grad = decomposed_rules(log_loss)
 mse_loss_grad, mse_loss_double_grad = decomposed_rules(mse_loss)

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import pytest
 from jax import lax
 
 
@@ -37,3 +38,6 @@ WRAPPERS = {
 def while_loop(f):
     body = lambda state: (state[0] + 1, jnp.sin(f(state[1])))
     return lambda x: lax.while_loop(lambda state: state[0] < 2, body, (0, x))[1]
+
+
+both_modes = pytest.mark.parametrize("mode", [jax.grad, forward], ids=["rev", "fwd"])

@@ -18,8 +18,6 @@ def cases(rng):
         "softsign": jax.nn.soft_sign,
         "hardsigmoid": jax.nn.hard_sigmoid,
         "hardswish": jax.nn.hard_swish,
-        "softmax": jax.nn.softmax,
-        "log_softmax": jax.nn.log_softmax,
     }
     return {name: (getattr(prim, name), theirs, (x,)) for name, theirs in plain.items()} | {
         "gelu_tanh": (partial(prim.gelu, approximate=True), jax.nn.gelu, (x,)),

@@ -1,7 +1,7 @@
 """name -> (the op, the same in plain JAX, their arguments). Float arguments are differentiated."""
 
 import jax.numpy as jnp
-from jax.nn import log_sigmoid, log_softmax
+from jax.nn import log_sigmoid
 from jax.scipy.special import xlog1py, xlogy
 
 import prim
@@ -15,7 +15,6 @@ def huber(x, y):
 def cases(rng):
     x, y = rng.normal(size=(2, 1024, 256)).astype("float32")
     p, q = rng.uniform(0.01, 0.99, (2, 1024, 256)).astype("float32")
-    label = rng.integers(0, 256, 1024)
     return {
         "mse_loss": (prim.mse_loss, lambda x, y: ((x - y) ** 2).mean(), (x, y)),
         "smooth_l1_loss": (prim.smooth_l1_loss, huber, (x, y)),
@@ -35,9 +34,4 @@ def cases(rng):
             (x, q),
         ),
         "kl_div": (prim.kl_div, lambda x, q: (xlogy(q, q) - q * x).mean(), (x, q)),
-        "cross_entropy": (
-            prim.cross_entropy,
-            lambda x, i: -jnp.take_along_axis(log_softmax(x), i[:, None], 1).mean(),
-            (x, label),
-        ),
     }

@@ -1,6 +1,5 @@
 """name -> (the op, the same in plain JAX, their arguments). Float arguments are differentiated."""
 
-import jax
 import jax.numpy as jnp
 
 import prim
@@ -15,10 +14,6 @@ def cases(rng):
         "min": jnp.min,
         "amax": jnp.max,
         "amin": jnp.min,
-        "var": lambda x, axis: jnp.var(x, axis, ddof=1),
-        "std": lambda x, axis: jnp.std(x, axis, ddof=1),
-        "logsumexp": jax.nn.logsumexp,
-        "norm": jnp.linalg.norm,
     }
     rows = lambda f: lambda x: f(x, axis=1)
     return {name: (rows(getattr(prim, name)), rows(f), (x,)) for name, f in plain.items()} | {

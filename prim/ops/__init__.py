@@ -2,6 +2,7 @@
 
 from prim.ops.activations import *
 from prim.ops.arithmetic import *
+from prim.ops.classification import *
 from prim.ops.complex_parts import *
 from prim.ops.creation import *
 from prim.ops.cumulative import *
@@ -12,6 +13,8 @@ from prim.ops.indexing import *
 from prim.ops.linalg import *
 from prim.ops.losses import *
 from prim.ops.normalization import *
+from prim.ops.norms import *
+from prim.ops.probabilities import *
 from prim.ops.rearranging import *
 from prim.ops.reductions import *
 from prim.ops.rounding import *

@@ -23,6 +23,11 @@ def as_dtype(x: Array, dtype: Any) -> Array:
     return x if x.dtype == dtype else x.astype(dtype)
 
 
+def inexact(x: Array) -> Array:
+    """x, as floats if it holds integers or booleans."""
+    return as_dtype(x, float_dtype(x))
+
+
 def widened(*xs: Array | None) -> list[Any]:
     """The arrays in their common float dtype, or in float32 if that is narrower. None stays."""
     dtype = float_dtype(*xs)
@@ -65,3 +70,11 @@ def require_real(op: str, **arrays: Array | None) -> None:
                 f"{op}: {name} must be real, but is {describe(x)}. "
                 "Apply it to the real and imaginary parts in turn."
             )
+
+
+def require_order(name: str, x: Array) -> None:
+    if jnp.iscomplexobj(x):
+        raise TypeError(
+            f"{name}: x is {describe(x)}, and complex numbers have no order. "
+            "Use its real part or its absolute value."
+        )

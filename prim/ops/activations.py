@@ -13,8 +13,8 @@ from jax import Array, lax
 
 from prim.core import compat
 from prim.core.op import op
-from prim.ops._arguments import Shape, common_shape, one_axis, some_axes
-from prim.ops._precision import as_dtype, require_real, rounded, wide, widened
+from prim.ops._arguments import common_shape, some_axes
+from prim.ops._precision import require_real, rounded, wide, widened
 from prim.ops.arithmetic import multiply
 
 __all__ = [
@@ -25,13 +25,11 @@ __all__ = [
     "hardswish",
     "leaky_relu",
     "log_sigmoid",
-    "log_softmax",
     "mish",
     "relu",
     "relu6",
     "sigmoid",
     "silu",
-    "softmax",
     "softplus",
     "softsign",
     "swiglu",
@@ -327,57 +325,6 @@ def swiglu(x: Array, y: Array | None = None) -> Array:
     common_shape("swiglu", x=x, y=y)
     gate, value = widened(x, y)
     return rounded(multiply(silu(gate), value), x, y)
-
-
-def _class_axes(op: str, axis: int, ndim: int) -> Shape:
-    """The axis to normalise over. A 0-d array is a single class, and has none."""
-    return () if ndim == 0 and axis in (0, -1) else (one_axis(op, axis, ndim),)
-
-
-def _logits(op: str, x: Array, dtype: Any) -> Array:
-    if dtype is not None and not jnp.issubdtype(dtype, jnp.inexact):
-        raise TypeError(f"{op}: dtype is {dtype!r}, which cannot hold the result. Use a float.")
-    return x if dtype is None else as_dtype(x, jax.dtypes.canonicalize_dtype(dtype))
-
-
-def _below_peak(x: Array, axes: Shape) -> Array:
-    peak = jnp.max(lax.stop_gradient(x.real), axes, keepdims=True, initial=-math.inf)
-    return x - as_dtype(peak, x.dtype)
-
-
-@op(wrt="x", attrs=("axis", "dtype"))
-def softmax(x: Array, axis: int = -1, dtype: Any = None) -> Array:
-    """`exp(x) / sum(exp(x))` along `axis`, after x is cast to `dtype`.
-
-    An entry of -inf has probability 0 and derivatives 0. If all are -inf, the result is NaN.
-
-    >>> import prim
-    >>> print(prim.softmax([1.0, 1.0, float("-inf")]))
-    [0.5 0.5 0. ]
-    """
-    x, axes = _logits("softmax", x, dtype), _class_axes("softmax", axis, x.ndim)
-    e = jnp.exp(_below_peak(wide(x), axes))
-    return rounded(e / jnp.sum(e, axes, keepdims=True), x)
-
-
-@op(wrt="x", attrs=("axis", "dtype"))
-def log_softmax(x: Array, axis: int = -1, dtype: Any = None) -> Array:
-    """`x - log(sum(exp(x)))` along `axis`, after x is cast to `dtype`.
-
-    >>> import prim
-    >>> print(f"{prim.log_softmax([0.0, -30.0])[0]:.3e}")
-    -9.358e-14
-    """
-    x, axes = _logits("log_softmax", x, dtype), _class_axes("log_softmax", axis, x.ndim)
-    z = _below_peak(wide(x), axes)
-    e = jnp.exp(z)
-    total = jnp.sum(e, axes, keepdims=True)
-    if jnp.iscomplexobj(z):
-        return z - jnp.log(total)
-    # A lone peak's own 1 would round the other terms away, so they are summed without it.
-    others = jnp.sum(e - jnp.floor(e), axes, keepdims=True)
-    lone_peak = jnp.round(total - others) == 1
-    return rounded(z - jnp.log1p(jnp.where(lone_peak, others, total - 1)), x)
 
 
 @op(wrt="x", attrs=("p", "axis", "training", "inplace", "mode"), kind="composite")

@@ -8,8 +8,7 @@ from jax import Array, lax
 
 from prim.core.op import op
 from prim.ops._arguments import one_axis
-from prim.ops._precision import summable
-from prim.ops.reductions import inexact, require_order
+from prim.ops._precision import inexact, require_order, summable
 
 __all__ = ["cummax", "cummin", "cumprod", "cumsum", "logcumsumexp"]
 

@@ -11,8 +11,7 @@ from jax import Array, lax
 
 from prim.core.op import op
 from prim.ops._arguments import common_shape
-from prim.ops._precision import summable
-from prim.ops.reductions import inexact
+from prim.ops._precision import inexact, summable
 
 __all__ = ["det", "slogdet", "solve"]
 

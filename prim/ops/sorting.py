@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from prim.core.op import op
 from prim.ops._arguments import integer, one_axis
-from prim.ops.reductions import require_order
+from prim.ops._precision import require_order
 
 __all__ = ["argsort", "kthvalue", "sort", "topk"]
 

@@ -19,8 +19,6 @@ from prim.core.values import Values
 # The bytes that a tile's values may take. On a CPU they should stay in cache. Elsewhere they should
 # fill the device; that figure is a guess, which no measurement backs.
 _BUDGET = {"cpu": 24 * 2**20}
-
-
 _ACCELERATOR_BUDGET = 2**31
 
 

@@ -25,8 +25,5 @@ SAMPLES = {
     "hardsigmoid": [sample(points)],
     "hardswish": [sample(points)],
     "swiglu": [sample(draw.normal(2, 4))],
-    # One logit dominates in the first row of these, and none does in the second.
-    "softmax": [sample(np.array([[0.3, 3.0, -0.4], [0.2, -0.5, 0.6]]))],
-    "log_softmax": [sample(np.array([[0.3, 3.0, -0.4], [0.2, -0.5, 0.6]]).T, 0)],
     "dropout": [sample(draw.normal(2, 4), 0.4, key=np.array([0, 7], np.uint32))],
 }

@@ -20,8 +20,4 @@ SAMPLES = {
         sample(draw.normal(2, 3), probabilities(2, 3), pos_weight=probabilities(3))
     ],
     "kl_div": [sample(draw.normal(2, 3), probabilities(2, 3), "batchmean")],
-    "cross_entropy": [
-        sample(2 * draw.normal(3, 3), np.array([2, -100, 0]), probabilities(3)),
-        sample(draw.normal(3, 2), probabilities(3, 2), soft_label=True, axis=0),
-    ],
 }
