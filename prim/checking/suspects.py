@@ -33,7 +33,7 @@ def users_jit_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
 
 def _run(change: Change, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> Values:
     """Run a jaxpr, with `change(eqn, operands, which are smooth)` for all but control flow."""
-    smooth = smooth_variables(jaxpr)
+    smooth = smooth_variables(jaxpr, (True,) * len(jaxpr.invars))
 
     def apply(eqn: JaxprEqn, xs: Values) -> Values:
         if body := users_jit_body(eqn):

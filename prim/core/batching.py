@@ -20,6 +20,7 @@ from jax.interpreters import batching
 from prim.core import autodiff, compat, jaxprs
 from prim.core.compat import Aval
 from prim.core.dataflow import among, dependents, is_inexact, zero_test
+from prim.core.errors import RuleError
 from prim.core.jaxprs import Traced
 from prim.core.linearity import is_linear
 from prim.core.primitive import Call, call_of, memoized, op_p
@@ -253,6 +254,11 @@ def _times(x: Any, count: Any) -> Any:
 
 def _batch(axis_data: Any, xs: Values, dims: Sequence[int | None], *, call: Call) -> Any:
     count = len(call.out_avals)
+    if any(getattr(effect, "name", None) == axis_data.name for effect in call.effects):
+        raise RuleError(
+            f"{call.name} uses the vmap axis {axis_data.name!r}, but an op sees one example at a "
+            "time. Call the collective outside the op."
+        )
     if all(dim is None for dim in dims):
         return call(*xs), [None] * count
     xs = [jnp.moveaxis(x, dim, 0) if dim else x for x, dim in zip(xs, dims)]

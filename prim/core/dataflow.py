@@ -66,9 +66,9 @@ def zero_test(jaxpr: ClosedJaxpr) -> Callable[[Any], bool]:
     return is_zero
 
 
-def smooth_variables(jaxpr: ClosedJaxpr) -> set[Var]:
-    """The variables that may be differentiated: the floats that come from a float input."""
-    reached = {var for var in jaxpr.invars if is_inexact(var.aval)}
+def smooth_variables(jaxpr: ClosedJaxpr, inputs: Mask) -> set[Var]:
+    """The variables that may be differentiated: the floats that come from the chosen inputs."""
+    reached = {var for var in selected(jaxpr.invars, inputs) if is_inexact(var.aval)}
     for eqn in jaxpr.eqns:
         if eqn.primitive.name != "stop_gradient" and any(among(eqn.invars, reached)):
             reached.update(var for var in eqn.outvars if is_inexact(var.aval))

@@ -1,33 +1,28 @@
-"""Which entries of each value reach the result, and which a select, a slice or a mask discards.
+"""Which values have entries that a select, a slice or a mask keeps from reaching the result.
 
-The plan is made from the jaxpr's structure alone. The masks themselves are computed only for the
-equations that need a shield.
+This plan is made from the jaxpr's structure alone. `masks.py` finds the entries themselves.
 """
 
-import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
-from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
-from prim.core import autodiff, jaxprs
-from prim.core.dataflow import among, smooth_variables, variables
-from prim.core.linearity import data_places
-from prim.core.products import factors_of
-from prim.core.results import unbroadcast
+from prim.core import compat, jaxprs
+from prim.core.dataflow import among, smooth_variables
+from prim.core.equations import op_of
+from prim.core.primitive import call_of
+from prim.core.values import Mask
+from prim.rewriting import regions
 from prim.rewriting.structure import MOVES, is_elementwise, mixed_axes
 
-Reader = Callable[[Any], Any]  # an atom -> its value
-
+EXTREMES = {"max": jnp.greater, "min": jnp.less, "reduce_max": jnp.greater, "reduce_min": jnp.less}
+WRITES = frozenset({"scatter", "scatter-add"})
 _DROPPING = frozenset("slice gather dynamic_slice dynamic_update_slice split unstack".split())
-_EXTREMES = {"max": jnp.greater, "min": jnp.less, "reduce_max": jnp.greater, "reduce_min": jnp.less}
-_WRITES = frozenset({"scatter", "scatter-add"})
 
 
 class Discard(IntEnum):
@@ -36,46 +31,96 @@ class Discard(IntEnum):
     NONE = 0
     NUMBERS = 1  # a zero factor or a maximum discards them, and would let a NaN through
     ANYTHING = 2
+    ALL = 3  # no derivative of the value reaches the result
+
+
+def is_partial(level: Discard) -> bool:
+    return Discard.NONE < level < Discard.ALL
+
+
+def _opened(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """Our linear ops and composites discard entries too, which shows only in their bodies."""
+    op, call = op_of(eqn), call_of(eqn)
+    is_plain = op and op.is_ours and op.kind in ("linear", "bilinear", "composite")
+    if call and is_plain and not call.holds_floats_constant():
+        return call.body()
+    return jaxprs.jit_body(eqn)
+
+
+class Region(NamedTuple):
+    bodies: list["Discards"]
+    levels: list[Discard]  # of its operands
 
 
 class Discards:
-    def __init__(self, jaxpr: ClosedJaxpr) -> None:
-        self.smooth = smooth_variables(jaxpr)
+    """The plan for a jaxpr, given which inputs may be differentiated and its outputs' levels.
+
+    Attributes:
+        jaxpr: the jaxpr, opened.
+        uses: for each variable, the equations that take its derivative on, with its place in them.
+        inner: the plans for its regions of control flow.
+    """
+
+    def __init__(self, jaxpr: ClosedJaxpr, smooth: Mask, out_levels: Sequence[Discard]) -> None:
+        self.jaxpr = jaxpr = jaxprs.prune(jaxprs.inline(jaxpr, _opened))
+        self.smooth, self.out_levels = smooth_variables(jaxpr, smooth), out_levels
+        self.uses: dict[Var, list[tuple[JaxprEqn, int]]] = defaultdict(list)
+        self.inner: dict[JaxprEqn, Region] = {}
         self._constants = dict(zip(jaxpr.constvars, jaxpr.consts))
-        self._uses: dict[Var, list[tuple[JaxprEqn, int]]] = defaultdict(list)
-        self._levels = dict.fromkeys(variables(jaxpr.outvars), Discard.NONE)
-        self._masks: dict[Var, Any] = {}
+        self._levels: dict[Var, Discard] = {}
+        for atom, level in zip(jaxpr.outvars, out_levels):
+            self._lower(atom, level)
         for eqn in reversed(jaxpr.eqns):
             if self.outputs(eqn):
-                for i in np.flatnonzero(among(eqn.invars, self.smooth)).tolist():
-                    var, level = eqn.invars[i], self._level_of_use(eqn, i)
-                    self._uses[var].append((eqn, i))
-                    self._levels[var] = min(level, self._levels.get(var, level))
+                for i, level in enumerate(self._levels_of_operands(eqn)):
+                    if self._lower(eqn.invars[i], level):
+                        self.uses[eqn.invars[i]].append((eqn, i))
+
+    def _lower(self, atom: Any, level: Discard) -> bool:
+        """Take note of a use. Returns whether a derivative passes through it."""
+        passes = level < Discard.ALL and not isinstance(atom, Literal) and atom in self.smooth
+        if passes:
+            self._levels[atom] = min(level, self.level_of(atom))
+        return passes
+
+    def level_of(self, var: Var) -> Discard:
+        return self._levels.get(var, Discard.ALL)
+
+    def level(self, eqn: JaxprEqn) -> Discard:
+        return min(map(self.level_of, eqn.outvars), default=Discard.ALL)
 
     def outputs(self, eqn: JaxprEqn) -> list[Var]:
         """Those whose derivatives reach the result."""
-        return [var for var in eqn.outvars if var in self.smooth and var in self._levels]
+        return [var for var in eqn.outvars if var in self._levels]
 
-    def level(self, eqn: JaxprEqn) -> Discard:
-        return min((self._levels[var] for var in self.outputs(eqn)), default=Discard.NONE)
+    def _levels_of_operands(self, eqn: JaxprEqn) -> list[Discard]:
+        if not regions.is_region(eqn):
+            return [self._level_of_use(eqn, i) for i in range(len(eqn.invars))]
+        plan = _plan_scan if eqn.primitive.name == "scan" else _plan_branches
+        levels = list(map(self.level_of, eqn.outvars))
+        self.inner[eqn] = plan(eqn, among(eqn.invars, self.smooth), levels)
+        return self.inner[eqn].levels
+
+    def in_levels(self) -> list[Discard]:
+        return list(map(self.level_of, self.jaxpr.invars))
 
     def _level_of_use(self, eqn: JaxprEqn, i: int) -> Discard:
         name, inherited = eqn.primitive.name, self.level(eqn)
         if name == "select_n" or name in _DROPPING or (name == "scatter" and i == 0):
             return Discard.ANYTHING
-        if name in _EXTREMES or (name == "mul" and self._may_be_zero(eqn.invars[1 - i])):
+        if name in EXTREMES or (name == "mul" and self.may_be_zero(eqn.invars[1 - i])):
             return max(inherited, Discard.NUMBERS)
-        if name == "dot_general" and inherited < Discard.ANYTHING:
+        if inherited == Discard.NONE or (name == "dot_general" and inherited < Discard.ANYTHING):
             return Discard.NONE
         is_known = (
-            name in (*MOVES, *_WRITES, "dot_general")
+            name in (*MOVES, *WRITES, "dot_general")
             or is_elementwise(eqn)
             or mixed_axes(eqn) is not None
         )
         is_whole = all(getattr(var.aval, "size", 0) == 1 for var in eqn.outvars)
         return inherited if is_known or is_whole else Discard.NONE
 
-    def _may_be_zero(self, factor: Any) -> bool:
+    def may_be_zero(self, factor: Any) -> bool:
         """Whether a factor is a mask. One that may be differentiated is not: its zero can move."""
         if isinstance(factor, Literal):
             return not np.all(factor.val)
@@ -83,75 +128,25 @@ class Discards:
             return not np.all(np.asarray(self._constants[factor]))
         return factor not in self.smooth
 
-    def kept(self, var: Var, value: Reader) -> Any:
-        """Which of a variable's entries reach the result."""
-        pending = [var]
-        while pending:
-            top = pending[-1]
-            uses = self._uses[top] if self._levels[top] and top not in self._masks else []
-            later = [out for eqn, _ in uses for out in self.outputs(eqn) if out not in self._masks]
-            if later:
-                pending += later
-                continue
-            if pending.pop() not in self._masks:
-                masks = [self.kept_by(eqn, i, value) for eqn, i in uses]
-                self._masks[top] = reduce(operator.or_, masks or [jnp.ones(top.aval.shape, bool)])
-        return self._masks[var]
 
-    def kept_by(self, eqn: JaxprEqn, i: int, value: Reader) -> Any:
-        """Which entries of an equation's i-th operand reach the result through it."""
-        name, wanted = eqn.primitive.name, self.outputs(eqn)
-        outs = [
-            self.kept(var, value) if var in wanted else jnp.zeros(var.aval.shape, bool)
-            for var in eqn.outvars
-        ]
-        if is_elementwise(eqn):
-            return self._entry_by_entry(eqn, i, reduce(operator.or_, outs), value)
-        if name in MOVES or name in _WRITES:
-            return _transposed(eqn, i, outs, value)
-        if name == "dot_general":
-            return _contracted(eqn, i, outs[0])
-        if (axes := mixed_axes(eqn)) is not None:
-            return _row_by_row(eqn, axes, outs[0], value)
-        anything = jnp.stack([out.any() for out in outs]).any()
-        return jnp.broadcast_to(anything, eqn.invars[i].aval.shape)
-
-    def _entry_by_entry(self, eqn: JaxprEqn, i: int, kept: Any, value: Reader) -> Any:
-        name = eqn.primitive.name
-        if name == "select_n":
-            kept &= jnp.asarray(value(eqn.invars[0])).astype(int) == i - 1
-        elif name in _EXTREMES:
-            kept &= ~_EXTREMES[name](value(eqn.invars[1 - i]), value(eqn.invars[i]))
-        elif name == "mul" and self._may_be_zero(eqn.invars[1 - i]):
-            kept &= value(eqn.invars[1 - i]) != 0
-        return unbroadcast(kept, eqn.invars[i].aval.shape).astype(bool)
+def _plan_branches(eqn: JaxprEqn, smooth: Mask, levels: list[Discard]) -> Region:
+    index = [Discard.ALL] * (eqn.primitive.name == "cond")
+    plans = [Discards(body, smooth[len(index) :], levels) for body in regions.bodies(eqn)]
+    # A branch that discards nothing of an operand does not hide what the one that runs discards.
+    least = lambda each: min(filter(is_partial, each), default=min(each))
+    return Region(plans, index + list(map(least, zip(*map(Discards.in_levels, plans)))))
 
 
-def _row_by_row(eqn: JaxprEqn, axes: Sequence[int], out: Any, value: Reader) -> Any:
-    """A row is kept if any entry that it gives is. An extreme keeps only those equal to it."""
-    (x,) = eqn.invars
-    is_reduced = out.ndim < x.aval.ndim
-    rows = jnp.expand_dims(out, axes) if is_reduced else out.any(tuple(axes), keepdims=True)
-    if beats := _EXTREMES.get(eqn.primitive.name):
-        rows &= ~beats(jnp.expand_dims(value(eqn.outvars[0]), axes), value(x))
-    return jnp.broadcast_to(rows, x.aval.shape)
-
-
-def _transposed(eqn: JaxprEqn, i: int, outs: list[Any], value: Reader) -> Any:
-    """Entries move forwards as masks move backwards."""
-    data = data_places(eqn)
-    zeros = lambda atom: autodiff.zeros(atom.aval)
-    xs = [zeros(atom) if j in data else value(atom) for j, atom in enumerate(eqn.invars)]
-    _, pullback = jax.vjp(lambda x: jaxprs.bind(eqn, [*xs[:i], x, *xs[i + 1 :]]), xs[i])
-    return pullback([jnp.where(out, 1, zeros(var)) for out, var in zip(outs, eqn.outvars)])[0] != 0
-
-
-def _contracted(eqn: JaxprEqn, i: int, out: Any) -> Any:
-    """A row of a factor is kept if any entry of the product that it enters is."""
-    factors = factors_of(eqn)
-    own, other = factors[i], factors[1 - i]
-    start = len(own.paired) + (0 if i else len(own.free))
-    rows = out.any(tuple(range(start, start + len(other.free))))
-    rows = rows.reshape(rows.shape + (1,) * len(own.contracted))
-    rows = rows.transpose(np.argsort(own.order).tolist())
-    return jnp.broadcast_to(rows, eqn.invars[i].aval.shape)
+def _plan_scan(eqn: JaxprEqn, smooth: Mask, levels: list[Discard]) -> Region:
+    """What a step carries is used by the next step, as well as after the last."""
+    fixed, carried = compat.scan_arity(eqn)
+    carry = slice(fixed, fixed + carried)
+    smooth = (*smooth[:fixed], *[True] * carried, *smooth[carry.stop :])
+    while True:
+        plan = Discards(eqn.params["jaxpr"], smooth, levels)
+        operands = plan.in_levels()
+        lowered = [*map(min, operands[carry], levels), *levels[carried:]]
+        if lowered == levels:  # a carry that no step reads still needs its masks passed along
+            operands[carry] = [a if a < Discard.ALL else b for a, b in zip(operands[carry], levels)]
+            return Region([plan], operands)
+        levels = lowered

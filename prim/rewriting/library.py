@@ -1,13 +1,14 @@
 """JAX's primitives and library functions that one of our ops differentiates better."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from prim import ops
 from prim.core import jaxprs, walker
@@ -21,8 +22,6 @@ Function = Callable[..., Any]
 
 # Primitive -> op. The others (exp, sin, log, ...) lose nothing under JAX's rules.
 _SAME_NAME = "tanh expm1 log1p tan asin acos atan atan2 asinh acosh atanh erf lgamma digamma"
-
-
 _PRIMITIVES = {"logistic": "sigmoid", "erf_inv": "erfinv"} | {
     name: name for name in (*_SAME_NAME.split(), "sqrt", "rsqrt", "pow")
 }
@@ -45,6 +44,7 @@ def _functions() -> dict[str, tuple[Function, Function]]:
         "logit": (special.logit, ops.logit),
         "log_ndtr": (special.log_ndtr, ops.log_ndtr),
         "xlogy": (special.xlogy, ops.xlogy),
+        "xlog1py": (special.xlog1py, _xlog1py),
         "det": (jnp.linalg.det, ops.det),
     }
 
@@ -65,12 +65,32 @@ def op_for(eqn: JaxprEqn) -> Function | None:
         return None
     avals, shape = tuple(atom.aval for atom in eqn.invars), eqn.outvars[0].aval.shape
     if name == "det":
-        fits = len(avals) == 1 and avals[0].shape[:-2] == shape
-    else:
-        fits = all(aval.ndim in (0, len(shape)) for aval in avals)
-    # JAX's derivative of a function keeps its name, so the body has to be the function's own too.
-    own = fits and _fingerprint(body) in _fingerprints(name, avals, Settings.current())
-    return _functions()[name][1] if own else None
+        return _determinant(body, avals[0], shape) if len(avals) == 1 else None
+    fits = all(aval.ndim in (0, len(shape)) for aval in avals)
+    return _functions()[name][1] if fits and _is_own(name, walker.equations(body), avals) else None
+
+
+def _determinant(body: ClosedJaxpr, x: Aval, shape: tuple[int, ...]) -> Function | None:
+    """Under `vmap`, the body starts by moving the examples' axes to the front."""
+    eqns, order = list(walker.equations(body)), list(range(x.ndim))
+    for eqn in list(itertools.takewhile(lambda eqn: eqn.primitive.name != "lu", eqns)):
+        if eqn.primitive.name == "transpose" and eqn.invars[0].aval.ndim == x.ndim:
+            order = [order[axis] for axis in eqn.params["permutation"]]
+            x = eqn.outvars[0].aval
+            eqns.remove(eqn)
+    if x.shape[:-2] != shape or not _is_own("det", eqns, (x,)):
+        return None
+    return lambda x: ops.det(jnp.transpose(x, order))
+
+
+def _is_own(name: str, eqns: Iterable[JaxprEqn], avals: tuple[Aval, ...]) -> bool:
+    """JAX's derivative of a function keeps its name, so the body has to be checked too."""
+    return _fingerprint(eqns) in _fingerprints(name, avals, Settings.current())
+
+
+def _xlog1py(x: Any, y: Any) -> Any:
+    """`1 + y` loses the digits of a small y, and `log1p` lacks xlogy's rule for `0 * log(0)`."""
+    return jnp.where(y < -0.5, ops.xlogy(x, 1 + y), x * ops.log1p(y))
 
 
 @lru_cache(maxsize=512)
@@ -83,10 +103,9 @@ def computes_the_same_bits(name: str, avals: tuple[Aval, ...]) -> bool:
     return call is not None and [eqn.primitive.name for eqn in call.flat().eqns] == [name]
 
 
-def _fingerprint(jaxpr: Any) -> tuple[Any, ...]:
-    """The arithmetic of a jaxpr, which `vmap` of an elementwise function leaves as it is."""
+def _fingerprint(eqns: Iterable[JaxprEqn]) -> tuple[Any, ...]:
+    """The arithmetic of a body, which `vmap` of an elementwise function leaves as it is."""
     ignored = ("broadcast_in_dim", "convert_element_type", "jit", "custom_jvp_call", "pvary")
-    eqns = walker.equations(jaxpr)
     return tuple(
         (e.primitive.name, e.params.get("start_indices"))
         for e in eqns
@@ -99,7 +118,7 @@ def _fingerprints(name: str, avals: tuple[Aval, ...], settings: Settings) -> set
     function, found = _functions()[name][0], set()
     for _ in range(avals[0].ndim - 1 if name == "det" else 1):  # det's leading axes may be vmap's
         try:
-            found.add(_fingerprint(jax.make_jaxpr(function)(*avals)))
+            found.add(_fingerprint(walker.equations(jax.make_jaxpr(function)(*avals))))
         except (TypeError, ValueError):
             break
         function = jax.vmap(function)

@@ -1,6 +1,6 @@
 """Rewrite a jaxpr: the same values, with derivatives by our rules."""
 
-import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from prim.core.primitive import call_of
 from prim.core.recompute import SHORTCUT, Recomputed
 from prim.core.values import Values
 from prim.rewriting import identities, library
+from prim.rewriting.regions import is_region
 from prim.rewriting.shields import shielded
 from prim.rewriting.stand_in import standing_in
 from prim.rewriting.surroundings import Surroundings
@@ -33,16 +34,20 @@ def rewritten(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     """A jaxpr of the same type and values: first with ops and identities put in, then shielded."""
     body, tracers = jaxprs.without_tracers(jaxpr)
     with Settings.current().lenient().entered():
-        body = jaxprs.prune(jaxprs.inline(body, _opened))
-        body = shielded(jax.make_jaxpr(functools.partial(_substitute, body))(*body.in_avals))
+        body = shielded(jax.make_jaxpr(lambda *xs: _substitute(body, xs))(*body.in_avals))
     constants = dict(zip([*body.constvars, *body.invars], [*body.consts, *tracers]))
     return compat.build_jaxpr(
         jaxpr, constants, body.invars[len(tracers) :], body.outvars, body.eqns
     )
 
 
-def _substitute(jaxpr: ClosedJaxpr, *args: Any) -> Values:
-    smooth, around = smooth_variables(jaxpr), Surroundings(jaxpr, args)
+def _run_rewritten(jaxpr: ClosedJaxpr, args: Sequence[Any]) -> Values:
+    return jaxprs.evaluate(rewritten(jaxpr), args)
+
+
+def _substitute(jaxpr: ClosedJaxpr, args: Sequence[Any]) -> Values:
+    jaxpr = jaxprs.prune(jaxprs.inline(jaxpr, _opened))
+    smooth, around = smooth_variables(jaxpr, (True,) * len(args)), Surroundings(jaxpr, args)
 
     def replace(eqn: JaxprEqn, xs: Values) -> Values:
         if smooth.isdisjoint(eqn.outvars):
@@ -55,8 +60,10 @@ def _substitute(jaxpr: ClosedJaxpr, *args: Any) -> Values:
             better = op(*xs)
             if library.computes_the_same_bits(eqn.primitive.name, tuple(map(jax.typeof, xs))):
                 return [better]
-        if better is None:
-            return walker.bind_with_bodies(eqn, xs, lambda b, xs: jaxprs.evaluate(rewritten(b), xs))
+        if better is None:  # a region is shielded together with what is around it
+            return walker.bind_with_bodies(
+                eqn, xs, _substitute if is_region(eqn) else _run_rewritten
+            )
         return [standing_in(better, *jaxprs.bind(eqn, lax.stop_gradient(xs)))]
 
     return around.run(jaxpr, walker.keeping_sources(replace))

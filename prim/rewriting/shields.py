@@ -5,6 +5,8 @@ give wrong numbers elsewhere. So the entries that are provably discarded are cut
 as users do by hand with a second `where`. No value changes.
 """
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,12 +15,13 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
 from prim.core import dispatch, jaxprs, walker
-from prim.core.dataflow import among, leading_to
+from prim.core.dataflow import among
 from prim.core.equations import name_of, op_of
 from prim.core.linearity import JOINTLY_LINEAR
-from prim.core.primitive import call_of
-from prim.core.values import Values
+from prim.core.values import Values, merge, selected
+from prim.rewriting import regions
 from prim.rewriting.discards import Discard, Discards
+from prim.rewriting.masks import Masks
 from prim.rewriting.stand_in import standing_in
 from prim.rewriting.structure import ELEMENTWISE, is_elementwise
 
@@ -34,7 +37,9 @@ _PIECEWISE_LINEAR = frozenset("max min abs clamp reduce_max reduce_min _with_val
 
 def _needs_shield(eqn: JaxprEqn, plan: Discards) -> bool:
     name, level = name_of(eqn), plan.level(eqn)
-    if not level or name in JOINTLY_LINEAR or name in _PIECEWISE_LINEAR:
+    if eqn in plan.inner:
+        return any(map(_has_shields, plan.inner[eqn].bodies))
+    if level in (Discard.NONE, Discard.ALL) or name in JOINTLY_LINEAR or name in _PIECEWISE_LINEAR:
         return False
     factors = {"mul": eqn.invars, "div": eqn.invars[1:]}.get(name, ())
     if any(isinstance(factor, Literal) for factor in factors):
@@ -43,40 +48,27 @@ def _needs_shield(eqn: JaxprEqn, plan: Discards) -> bool:
     return level == Discard.ANYTHING or not is_tame
 
 
-def _opened(eqn: JaxprEqn) -> ClosedJaxpr | None:
-    """Our linear ops and composites discard entries too, which shows only in their bodies."""
-    op, call = op_of(eqn), call_of(eqn)
-    is_plain = op and op.is_ours and op.kind in ("linear", "bilinear", "composite")
-    if call and is_plain and not call.holds_floats_constant():
-        return call.body()
-    return jaxprs.jit_body(eqn)
+def _has_shields(plan: Discards) -> bool:
+    return any(_needs_shield(eqn, plan) for eqn in plan.jaxpr.eqns)
 
 
 def shielded(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    flat = jaxprs.prune(jaxprs.inline(jaxpr, _opened))
-    plan = Discards(flat)
-    if not any(_needs_shield(eqn, plan) for eqn in flat.eqns):
+    count = len(jaxpr.outvars)
+    plan = Discards(jaxpr, (True,) * len(jaxpr.invars), [Discard.NONE] * count)
+    if not _has_shields(plan):
         return jaxpr
-    return jax.make_jaxpr(lambda *args: _run(flat, plan, args))(*flat.in_avals)
+    return jax.make_jaxpr(lambda *args: _run(plan, args, [None] * count))(*jaxpr.in_avals)
 
 
-def _run(jaxpr: ClosedJaxpr, plan: Discards, args: Any) -> Values:
-    values = jaxprs.Environment(jaxpr, args)
-    makers = {var: (place, eqn) for place, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
-
-    def frozen(atom: Any) -> Any:
-        return lax.stop_gradient(values.read(atom))
-
-    def value(atom: Any) -> Any:
-        """A predicate may come after what it discards, or from it. Then it is computed early."""
-        for eqn in leading_to(atom, makers, values):
-            values.update(zip(eqn.outvars, jaxprs.bind(eqn, list(map(frozen, eqn.invars)))))
-        return frozen(atom)
+def _run(plan: Discards, args: Sequence[Any], kept: Values) -> Values:
+    masks = Masks(plan, args, kept)
 
     def apply(eqn: JaxprEqn, xs: Values) -> Values:
-        return _shield(eqn, xs, plan, value) if _needs_shield(eqn, plan) else jaxprs.bind(eqn, xs)
+        return _shield(eqn, xs, masks) if _needs_shield(eqn, plan) else jaxprs.bind(eqn, xs)
 
-    return values.run(jaxpr, walker.keeping_sources(apply))
+    outs = masks.values.run(plan.jaxpr, walker.keeping_sources(apply))
+    is_unused = [level == Discard.ALL for level in plan.out_levels]
+    return merge(lax.stop_gradient(selected(outs, is_unused)), is_unused, outs)
 
 
 def _gate(kept: Any, x: Any) -> Any:
@@ -84,22 +76,26 @@ def _gate(kept: Any, x: Any) -> Any:
     return jnp.where(kept, x, lax.stop_gradient(x))
 
 
-def _shield(eqn: JaxprEqn, xs: Values, plan: Discards, value: Any) -> Values:
+def _shield(eqn: JaxprEqn, xs: Values, masks: Masks) -> Values:
+    plan = masks.plan
+    if eqn in plan.inner:
+        bodies = [partial(_run, body) for body in plan.inner[eqn].bodies]
+        return regions.forwards(eqn, bodies, xs, masks.inside(eqn))
     smooth, wanted = among(eqn.invars, plan.smooth), plan.outputs(eqn)
     if eqn.primitive.name == "dot_general":  # a discarded row would reach the other's gradient
-        clean = [jnp.where(plan.kept_by(eqn, i, value), x, 0) for i, x in enumerate(xs)]
+        clean = [jnp.where(masks.kept_by(eqn, i), x, 0) for i, x in enumerate(xs)]
         return [standing_in(*jaxprs.bind(eqn, clean), *jaxprs.bind(eqn, lax.stop_gradient(xs)))]
     shapes = {atom.aval.shape for atom, s in zip(eqn.invars, smooth) if s} | {wanted[0].aval.shape}
     if is_elementwise(eqn) and len(eqn.outvars) == 1 and (len(shapes) == 1 or _can_widen(eqn)):
         # An operand that is broadcast is gated after it, or its sum would take in the NaN.
-        kept = plan.kept(wanted[0], value)
+        kept = masks.kept(wanted[0])
         xs = [_gate(kept, x) if s else x for x, s in zip(xs, smooth)]
         op = op_of(eqn) if len(shapes) > 1 else None
         outs = [dispatch.call(op, xs)] if op else jaxprs.bind(eqn, xs)
     else:
-        gated = lambda i, x: _gate(plan.kept_by(eqn, i, value), x) if smooth[i] else x
+        gated = lambda i, x: _gate(masks.kept_by(eqn, i), x) if smooth[i] else x
         outs = jaxprs.bind(eqn, [gated(i, x) for i, x in enumerate(xs)])
-    return [_gate(plan.kept(v, value), y) if v in wanted else y for v, y in zip(eqn.outvars, outs)]
+    return [_gate(masks.kept(v), y) if v in wanted else y for v, y in zip(eqn.outvars, outs)]
 
 
 def _can_widen(eqn: JaxprEqn) -> bool:

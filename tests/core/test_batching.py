@@ -84,3 +84,9 @@ def test_a_rule_that_is_not_linear_is_still_summed_example_by_example():
     clipped = prim.op(lambda w, x: w * x)
     clipped.grad(lambda x, out_grad: (jnp.minimum(out_grad * x, 1) + 1, None))
     assert jax.grad(lambda w: jax.vmap(clipped, (None, 0))(w, jnp.arange(4.0)).sum())(1.0) == 7
+
+
+def test_a_collective_over_the_examples_is_refused():
+    total = prim.op(lambda x: lax.psum(x, "examples"), name="total")
+    with pytest.raises(prim.RuleError, match="total uses the vmap axis 'examples'.*outside"):
+        jax.vmap(total, axis_name="examples")(jnp.ones(3))

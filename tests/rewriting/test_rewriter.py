@@ -120,6 +120,16 @@ MENDED = {
         0.0,
         [0, 2],
     ),
+    "singular matrices on inner axes": (
+        lambda t: jax.vmap(jax.vmap(jnp.linalg.det, 1), 3)(
+            jnp.einsum("ij,a,b->iajb", jnp.diag(array([t, t, 1, 1])), np.arange(4.0), np.ones(4))
+        )[1, 2],
+        0.0,
+        [0, 32],
+    ),
+    "zero factor at log1p's pole": (lambda t: special.xlog1py(0, t), -1.0, [0, 0]),
+    "xlog1py near 0": (lambda t: special.xlog1py(t, t) * 1e20, 1e-20, [2, 2e20]),
+    "square of a complex norm": (lambda t: norm(array([3 * t, 4j * t])) ** 2, 0.0, [0, 50]),
     "tail": (special.log_ndtr, np.float32(-100), [100.009998, -0.99990006]),
 }
 
