@@ -17,7 +17,7 @@ from prim.core.dataflow import among, smooth_variables
 from prim.core.equations import op_of
 from prim.core.primitive import call_of
 from prim.core.values import Mask
-from prim.rewriting import regions
+from prim.rewriting import hazards, regions
 from prim.rewriting.structure import MOVES, is_elementwise, mixed_axes
 
 EXTREMES = {"max": jnp.greater, "min": jnp.less, "reduce_max": jnp.greater, "reduce_min": jnp.less}
@@ -55,18 +55,23 @@ class Region(NamedTuple):
 class Discards:
     """The plan for a jaxpr, given which inputs may be differentiated and its outputs' levels.
 
+    `exposed` says whether what comes before the jaxpr can make a NaN.
+
     Attributes:
         jaxpr: the jaxpr, opened.
         uses: for each variable, the equations that take its derivative on, with its place in them.
         inner: the plans for its regions of control flow.
     """
 
-    def __init__(self, jaxpr: ClosedJaxpr, smooth: Mask, out_levels: Sequence[Discard]) -> None:
+    def __init__(
+        self, jaxpr: ClosedJaxpr, smooth: Mask, out_levels: Sequence[Discard], exposed: bool = False
+    ) -> None:
         self.jaxpr = jaxpr = jaxprs.prune(jaxprs.inline(jaxpr, _opened))
         self.smooth, self.out_levels = smooth_variables(jaxpr, smooth), out_levels
         self.uses: dict[Var, list[tuple[JaxprEqn, int]]] = defaultdict(list)
         self.inner: dict[JaxprEqn, Region] = {}
         self._constants = dict(zip(jaxpr.constvars, jaxpr.consts))
+        self._exposed = self.smooth if exposed else hazards.exposed(jaxpr)
         self._levels: dict[Var, Discard] = {}
         for atom, level in zip(jaxpr.outvars, out_levels):
             self._lower(atom, level)
@@ -97,8 +102,14 @@ class Discards:
         if not regions.is_region(eqn):
             return [self._level_of_use(eqn, i) for i in range(len(eqn.invars))]
         plan = _plan_scan if eqn.primitive.name == "scan" else _plan_branches
-        levels = list(map(self.level_of, eqn.outvars))
-        self.inner[eqn] = plan(eqn, among(eqn.invars, self.smooth), levels)
+        # Masks cost a loop half its time again, so they cross only where f itself can make a NaN.
+        exposed = any(among(eqn.outvars, self._exposed))
+        crossing = lambda levels: [
+            Discard.NONE if is_partial(a) and not exposed else a for a in levels
+        ]
+        outs = crossing(map(self.level_of, eqn.outvars))
+        bodies, levels = plan(eqn, among(eqn.invars, self.smooth), outs, exposed)
+        self.inner[eqn] = Region(bodies, crossing(levels))
         return self.inner[eqn].levels
 
     def in_levels(self) -> list[Discard]:
@@ -129,21 +140,21 @@ class Discards:
         return factor not in self.smooth
 
 
-def _plan_branches(eqn: JaxprEqn, smooth: Mask, levels: list[Discard]) -> Region:
+def _plan_branches(eqn: JaxprEqn, smooth: Mask, levels: list[Discard], exposed: bool) -> Region:
     index = [Discard.ALL] * (eqn.primitive.name == "cond")
-    plans = [Discards(body, smooth[len(index) :], levels) for body in regions.bodies(eqn)]
+    plans = [Discards(body, smooth[len(index) :], levels, exposed) for body in regions.bodies(eqn)]
     # A branch that discards nothing of an operand does not hide what the one that runs discards.
     least = lambda each: min(filter(is_partial, each), default=min(each))
     return Region(plans, index + list(map(least, zip(*map(Discards.in_levels, plans)))))
 
 
-def _plan_scan(eqn: JaxprEqn, smooth: Mask, levels: list[Discard]) -> Region:
+def _plan_scan(eqn: JaxprEqn, smooth: Mask, levels: list[Discard], exposed: bool) -> Region:
     """What a step carries is used by the next step, as well as after the last."""
     fixed, carried = compat.scan_arity(eqn)
     carry = slice(fixed, fixed + carried)
     smooth = (*smooth[:fixed], *[True] * carried, *smooth[carry.stop :])
     while True:
-        plan = Discards(eqn.params["jaxpr"], smooth, levels)
+        plan = Discards(eqn.params["jaxpr"], smooth, levels, exposed)
         operands = plan.in_levels()
         lowered = [*map(min, operands[carry], levels), *levels[carried:]]
         if lowered == levels:  # a carry that no step reads still needs its masks passed along

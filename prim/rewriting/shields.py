@@ -12,40 +12,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from prim.core import dispatch, jaxprs, walker
 from prim.core.dataflow import among
-from prim.core.equations import name_of, op_of
-from prim.core.linearity import JOINTLY_LINEAR
+from prim.core.equations import op_of
 from prim.core.values import Values, merge, selected
 from prim.rewriting import regions
-from prim.rewriting.discards import Discard, Discards
+from prim.rewriting.discards import Discard, Discards, is_partial
+from prim.rewriting.hazards import has_constant_slopes, is_tame
 from prim.rewriting.masks import Masks
 from prim.rewriting.stand_in import standing_in
 from prim.rewriting.structure import ELEMENTWISE, is_elementwise
 
-# Their derivatives are finite wherever their operands are.
-_TAME = frozenset(
-    (
-        "mul square one_minus_square dot_general reduce_prod sin cos atan erf tanh sigmoid "
-        "logistic softplus silu mish log_sigmoid relu relu6"
-    ).split()
-)
-_PIECEWISE_LINEAR = frozenset("max min abs clamp reduce_max reduce_min _with_value".split())
-
 
 def _needs_shield(eqn: JaxprEqn, plan: Discards) -> bool:
-    name, level = name_of(eqn), plan.level(eqn)
     if eqn in plan.inner:
         return any(map(_has_shields, plan.inner[eqn].bodies))
-    if level in (Discard.NONE, Discard.ALL) or name in JOINTLY_LINEAR or name in _PIECEWISE_LINEAR:
+    if not is_partial(level := plan.level(eqn)) or has_constant_slopes(eqn):
         return False
-    factors = {"mul": eqn.invars, "div": eqn.invars[1:]}.get(name, ())
-    if any(isinstance(factor, Literal) for factor in factors):
-        return False
-    is_tame = name in _TAME or (name == "integer_pow" and eqn.params["y"] >= 0)
-    return level == Discard.ANYTHING or not is_tame
+    return level == Discard.ANYTHING or not is_tame(eqn)
 
 
 def _has_shields(plan: Discards) -> bool:

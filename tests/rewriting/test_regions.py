@@ -108,3 +108,19 @@ def test_side_effects_happen_once():
     jax.grad(prim.rewrite(lambda xs: lax.scan(step, 0.0, xs)[1][0]))(jnp.ones(2))
     jax.effects_barrier()
     assert len(seen) == 2
+
+
+def test_a_loop_that_cannot_make_a_nan_carries_no_masks():
+    def last(w, xs):
+        return lax.scan(lambda h, x: (jnp.tanh(w @ h + x),) * 2, xs[0], xs)[1][-1, 0]
+
+    args = jnp.eye(2), jnp.ones((3, 2))
+    assert "bool" not in str(jax.make_jaxpr(jax.grad(prim.rewrite(last)))(*args))
+
+
+def test_a_nan_from_before_the_loop_does_not_reach_its_parameters():
+    def f(t):
+        ys = lax.map(lambda y: y * (1 + t) ** 2, jnp.sqrt(START))
+        return jnp.where(KEEP, ys, 0).sum()
+
+    np.testing.assert_allclose(first_two(f), 2 * (2 + 3), rtol=1e-6)
