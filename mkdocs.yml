@@ -4,6 +4,7 @@ exclude_docs: "*.py"
 theme:
   name: readthedocs
   highlightjs: false
+extra_css: [tables.css]
 plugins:
   - search
   - mkdocstrings:
@@ -14,10 +15,11 @@ plugins:
             show_root_full_path: false
             show_source: false
             heading_level: 3
+            extensions: [docs/api_extension.py]
 validation:
   anchors: warn
 nav:
-  - index.md
+  - Start: index.md
   - rules.md
   - checking.md
   - high-order.md

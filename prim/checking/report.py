@@ -112,13 +112,12 @@ class Report:
         head, *body = self._cells()
 
         def line(tag: str, cells: list[str], tint: str) -> str:
-            inner = "".join(
-                f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells
-            )
+            style = "text-align:left;padding:0.2em 0.6em"
+            inner = "".join(f'<{tag} style="{style}">{html.escape(c)}</{tag}>' for c in cells)
             return f'<tr style="background:{tint}">{inner}</tr>'
 
         lines = [line("td", cells, tints[row.status]) for cells, row in zip(body, self.rows)]
-        table = f"<table>{line('th', head, 'none')}{''.join(lines)}</table>"
+        table = f'<table style="color:inherit">{line("th", head, "none")}{"".join(lines)}</table>'
         return f"<p><b>{html.escape(self._verdict())}</b></p>{table}"
 
 
