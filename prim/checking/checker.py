@@ -52,6 +52,8 @@ def check(
     modes = (modes,) if isinstance(modes, str) else tuple(modes)
     if not callable(f):
         raise TypeError(f"check: f must be an op or a function, but is {f!r}.")
+    if not args and not kwargs:
+        raise TypeError("check: args is empty. Give the point to check at, as in check(f, x).")
     if isinstance(order, bool) or not isinstance(order, (int, np.integer)) or order < 1:
         raise ValueError(f"check: order is {order!r}. Give a whole number, 1 or more.")
     if not modes or not set(modes) <= {"rev", "fwd"}:

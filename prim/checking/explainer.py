@@ -16,7 +16,7 @@ from prim.checking.remedies import FOR_AN_INPUT, FOR_AN_OVERFLOW, remedy_for
 from prim.checking.subject import Flat, Subject
 from prim.checking.suspects import Evidence, disarmed, find_suspects, users_jit_body
 from prim.core import jaxprs
-from prim.core.equations import name_of
+from prim.core.equations import differentiated_by, name_of
 from prim.core.values import Values
 
 Entry = tuple[int, ...]
@@ -44,6 +44,9 @@ class Explanation:
     entry: tuple[int, ...] | None = None
     detail: str = ""
     remedy: str = ""
+
+    def __bool__(self) -> bool:
+        return self.ok
 
     def __repr__(self) -> str:
         if self.ok:
@@ -126,12 +129,16 @@ def _explained(
 
     first = list(suspects)[:_MOST_SUSPECTS]
     eqn = first[0] if len(first) == 1 else next(filter(is_enough, first), first[0])
-    op, source = name_of(eqn), source_info_util.summarize(eqn.source_info)
+    op, source = differentiated_by(eqn) or name_of(eqn), source_info_util.summarize(eqn.source_info)
     if name is None:
         failure = partial(
             failure, input=f"the operand of {op}", entry=_first(suspects[eqn].entries)
         )
-    return failure(op, source, detail=_detail(op, suspects[eqn]), remedy=remedy_for(op))
+    if differentiated_by(eqn):
+        detail = f"A high-order operator takes derivatives of {op} there."
+    else:
+        detail = _detail(op, suspects[eqn])
+    return failure(op, source, detail=detail, remedy=remedy_for(op))
 
 
 def _first_fault(names: Sequence[str], arrays: Values) -> tuple[str | None, Entry | None]:

@@ -39,8 +39,8 @@ class Row:
         return "; ".join(str(part) for part in parts if part)
 
     def __str__(self) -> str:
-        where = f"order {self.order}, {self.mode}, against {self.reference}"
-        return f"{self.op}: {where}: {self.detail}"
+        against = self.reference and f", against {self.reference}"
+        return f"{self.op}: order {self.order}, {self.mode}{against}: {self.detail}"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,9 @@ from prim.checking import derivatives
 from prim.checking.subject import Flat
 from prim.core import jaxprs, walker
 from prim.core.dataflow import among, is_inexact, smooth_variables
-from prim.core.equations import body_of, library_body
+from prim.core.equations import body_of, library_body, name_of
+from prim.core.primitive import call_of
+from prim.core.recompute import SHORTCUT, Recomputed
 from prim.core.values import Mask, Values, merge, selected
 from prim.rewriting.structure import is_elementwise
 
@@ -27,7 +29,11 @@ class Evidence(NamedTuple):
 
 
 def users_jit_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
-    """The user's `jit`s are opened. JAX's library functions stay whole, under their own names."""
+    """The user's `jit`s and our tiles are opened. JAX's library functions stay whole, by name."""
+    if isinstance(call := call_of(eqn), Recomputed):
+        return call.body()
+    if eqn.primitive.name == "custom_jvp_call" and name_of(eqn) == SHORTCUT:
+        return body_of(eqn)
     return None if library_body(eqn) else jaxprs.jit_body(eqn)
 
 

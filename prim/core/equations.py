@@ -1,7 +1,9 @@
 """What an equation stands for: one of our ops, a library function or a primitive."""
 
+import re
 from typing import Any
 
+import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from prim.core import jaxprs
@@ -41,6 +43,16 @@ def name_of(eqn: JaxprEqn) -> str:
         return call.name
     body = body_of(eqn)
     return body.jaxpr.debug_info.func_name.lstrip("_") if body else eqn.primitive.name
+
+
+def scope_for_derivatives(eqn: JaxprEqn) -> Any:
+    """A context that marks new equations as this one's derivatives, for `explain` and profiles."""
+    return jax.named_scope(f"taylor[{name_of(eqn)}]")
+
+
+def differentiated_by(eqn: JaxprEqn) -> str | None:
+    """The name of the equation whose derivatives this one helps to compute, if it is so marked."""
+    return next(iter(re.findall(r"taylor\[(.*?)\]", str(eqn.source_info.name_stack))[::-1]), None)
 
 
 def body_of(eqn: JaxprEqn) -> ClosedJaxpr | None:

@@ -130,7 +130,12 @@ def make_program(f: Callable[..., Any], *args: Any) -> Program:
     leaves = [leaf for leaf in jax.tree.leaves(args) if is_input(leaf)]
     name = getattr(f, "__name__", "program").replace("<lambda>", "program")
     run = lambda *xs: f(*inputs.unflatten(xs).values())
-    return traced_program(name, inputs, leaves, run, Settings.current())
+    try:
+        return traced_program(name, inputs, leaves, run, Settings.current())
+    except Exception as error:
+        if any(type(arg) is tuple and all(type(n) is int for n in arg) for arg in args):
+            error.add_note("make_program: for a shape, give jax.ShapeDtypeStruct(shape, dtype).")
+        raise
 
 
 def traced_program(

@@ -112,11 +112,12 @@ def _moved(eqn: JaxprEqn, xs: Operands, count: int, known: Callable[[Any], Any])
         )
     if any(operand is None for operand in operands):
         return None
-    outs = [_slots.if_sparse(slots, count) for slots in _move(eqn, operands, data, count)]
+    outs = [_slots.if_sparse(slots, count) for slots in moved_entries(eqn, operands, data, count)]
     return None if any(slots is None for slots in outs) else (xs, outs)
 
 
-def _move(eqn: JaxprEqn, operands: list[Any], data: range, count: int) -> list[np.ndarray]:
+def moved_entries(eqn: JaxprEqn, operands: list[Any], data: range, fill: int) -> list[np.ndarray]:
+    """The equation, run now on each row of the data. An index out of range reads `fill`."""
     name, params, x = eqn.primitive.name, eqn.params, operands[0]
     shape = (len(x), *eqn.outvars[0].aval.shape)
     if name == "broadcast_in_dim":  # these few are views in NumPy, and need no compiling
@@ -128,8 +129,11 @@ def _move(eqn: JaxprEqn, operands: list[Any], data: range, count: int) -> list[n
         return [x.reshape(shape)]
     if name == "concatenate":
         return [np.concatenate(operands, params["dimension"] + 1)]
+    if name == "slice":
+        steps = params["strides"] or [1] * (x.ndim - 1)
+        return [x[:, *map(slice, params["start_indices"], params["limit_indices"], steps)]]
     if name == "gather":
-        eqn = eqn.replace(params={**params, "fill_value": count})
+        eqn = eqn.replace(params={**params, "fill_value": fill})
     axes = [0 if i in data else None for i in range(len(operands))]
     with jax.ensure_compile_time_eval():
         return list(map(np.asarray, jax.vmap(lambda xs: jaxprs.bind(eqn, xs), (axes,))(operands)))

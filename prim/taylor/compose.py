@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from prim.core import autodiff
 from prim.core.values import add_all
 from prim.taylor.jet import Jet, Space
 from prim.taylor.series import scaled
@@ -53,7 +54,11 @@ def _step_jvp(space: Space, slots: Any, primals: Any, tangents: Any) -> Any:
     every product that made them.
     """
     f, along, top = primals
-    df, d_along, d_top = jax.tree.map(lambda t: None if type(t) is SymbolicZero else t, tangents)
+    df, d_along, d_top = (
+        [*map(_unless_zero, tangents[0])],
+        [*map(_unless_zero, tangents[1])],
+        _unless_zero(tangents[2]),
+    )
     powers = _powers(along, space.order)
     out = _substitute(space, slots, f, powers, top)
     f_prime = [space.lift(scaled(c, m)) for m, c in enumerate(f, 1)]
@@ -63,13 +68,17 @@ def _step_jvp(space: Space, slots: Any, primals: Any, tangents: Any) -> Any:
     if space.collapsed:
         crossed = space.total(_dot(z[:0:-1], d_along), slots)
         moved_top = add_all([moved_top, crossed, _dot(f, [d_top])])
-    fill = lambda y, dy: SymbolicZero(jax.typeof(y).to_tangent_aval()) if dy is None else dy
-    return out, jax.tree.map(
-        lambda y, dy: y if y is None else fill(y, dy),
-        out,
-        (moved, moved_top),
-        is_leaf=lambda y: y is None,
-    )
+    zeros = lambda y: jax.tree.map(lambda a: SymbolicZero(jax.typeof(a).to_tangent_aval()), y)
+    fill = lambda y, dy: zeros(y) if dy is None else dy
+    return out, (list(map(fill, out[0], moved)), fill(out[1], moved_top))
+
+
+def _unless_zero(tangent: Any) -> Any:
+    """None for a zero. A bundle that is zero in only some directions gets arrays for those."""
+    is_zero = lambda t: type(t) is SymbolicZero
+    if all(map(is_zero, jax.tree.leaves(tangent))):
+        return None
+    return jax.tree.map(lambda t: autodiff.zeros(t.aval) if is_zero(t) else t, tangent)
 
 
 def compose(space: Space, value: Any, f: Coefficients, x: Jet) -> Jet:
@@ -79,4 +88,4 @@ def compose(space: Space, value: Any, f: Coefficients, x: Jet) -> Jet:
         step = jax.custom_jvp(lambda *args: _step(space, x.slots, *args))
         step.defjvp(partial(_step_jvp, space, x.slots), symbolic_zeros=True)
     along, top = step(list(f), list(x.along), x.top)
-    return Jet(value, tuple(along), top, x.slots)
+    return Jet(value, tuple(along), top, x.slots, x.motion)

@@ -13,7 +13,7 @@ from prim.core.compat import Settings
 from prim.core.values import add_all
 from prim.rewriting.rewriter import rewritten
 from prim.taylor import directions as stencils
-from prim.taylor import slots
+from prim.taylor import motion, slots
 from prim.taylor.directions import Direction, Stencil
 from prim.taylor.interpreter import Interpreter
 from prim.taylor.jet import Jet, Space
@@ -55,12 +55,14 @@ class Expansion:
         return [jet.map_along(space.rows, None) for jet in jets[: self._tree.num_leaves]]
 
     def _seed(self, space: Space, directions: Any) -> Jet:
-        x, where = self.x, None
+        x, where, moving = self.x, None, None
         if len(directions) > _FEW and isinstance(directions, np.ndarray):
             directions, where = slots.for_directions(directions, x.shape)
+        if where is None and isinstance(directions, np.ndarray):
+            moving = motion.if_partial(directions.reshape(len(directions), *x.shape) != 0)
         first = space.from_rows(directions.reshape((len(directions), *x.shape)).astype(x.dtype))
         first = jax.tree.map(lambda c: compat.vary(c, compat.varying_axes(jax.typeof(x))), first)
-        return Jet(x, (first, *[None] * (space.depth - 1)), None, where)
+        return Jet(x, (first, *[None] * (space.depth - 1)), None, where, moving)
 
     def _like_out(self, leaves: Iterable[Any]) -> Any:
         return jax.tree.unflatten(self._tree, list(leaves))

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,9 +14,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Var
 
 from prim.core import jaxprs, walker
 from prim.core.constants import Constants
+from prim.core.equations import scope_for_derivatives
 from prim.core.values import Values, add_all
+from prim.rewriting.hazards import is_tame
 from prim.rewriting.structure import is_elementwise
-from prim.taylor import control, kinds, slots
+from prim.taylor import control, kinds, motion, slots
 from prim.taylor.alignment import aligned
 from prim.taylor.compose import compose
 from prim.taylor.distribute import distributed
@@ -75,9 +78,13 @@ class Interpreter:
             logger.warning("%s at %s has no Taylor rule, so it falls back to nested jvp", *where)
 
 
-def _jet_or_array(value: Any, along: Sequence[Any], top: Any, slots: Any = None) -> Any:
+def _jet_or_array(
+    value: Any, along: Sequence[Any], top: Any, slots: Any = None, motion: Any = None
+) -> Any:
     moving = top is not None or any(c is not None for c in along)
-    return Jet(value, tuple(along), top, slots) if moving else value
+    if not moving or (motion is not None and not motion.any()):
+        return value
+    return Jet(value, tuple(along), top, slots, motion)
 
 
 def _value(x: Any) -> Any:
@@ -103,7 +110,8 @@ class _Scope:
             return [_jet_or_array(*out) for out in outs]
         if kinds.is_fallback(eqn):
             self.interpreter.log_fallback(eqn)
-        return self._chained(eqn, xs) or self._slot_by_slot(eqn, list(map(self.jet, xs)))
+        with scope_for_derivatives(eqn):
+            return self._chained(eqn, xs) or self._slot_by_slot(eqn, list(map(self.jet, xs)))
 
     def jet(self, x: Any) -> Any:
         if not isinstance(x, Chain):
@@ -135,6 +143,8 @@ class _Scope:
         if eqn.primitive.name in ("select_n", "max", "min", "clamp"):
             return None  # a slope of 0 would not discard the base's infinite coefficients
         (base,) = bases
+        if not is_tame(eqn) and motion.of(self.space, base.slots, base.motion) is not None:
+            return None
         like = jnp.shape(base.value), jnp.result_type(base.value)
         if like[1].kind == "c" or any((v.aval.shape, v.aval.dtype) != like for v in eqn.outvars):
             return None
@@ -154,7 +164,10 @@ class _Scope:
             along, out_slots = slots.summed(xs[0], eqn.params["axes"], count)
             top = None if xs[0].top is None else jaxprs.bind(eqn, [xs[0].top])[0]
             return [Jet(values[0], along, top, out_slots)]
+        motions = motion.through(eqn, xs, self.constants.value)
         xs, all_slots = aligned(eqn, xs, count, self.constants.value)
+        if all(s is not None and (s == count).all() for s in all_slots):
+            return values
         operands = list(map(_value, xs))
         retype = lambda atom, x: Var(jax.typeof(x)) if jnp.shape(x) != atom.aval.shape else atom
         eqn = eqn.replace(invars=list(map(retype, eqn.invars, operands)))
@@ -167,8 +180,18 @@ class _Scope:
 
         lower = [x.along if isinstance(x, Jet) else () for x in xs]
         results = space.each(lambda lower: expand(lower, space.order), lower)
-        if not space.collapsed:
-            return list(map(_jet_or_array, values, results, [None] * len(values), all_slots))
         linear = expand([[x.top] if isinstance(x, Jet) else [] for x in xs], 1)
-        tops = [add_all([space.total(r[-1], s), *t]) for r, s, t in zip(results, all_slots, linear)]
-        return list(map(_jet_or_array, values, [r[:-1] for r in results], tops, all_slots))
+        finish = partial(self._finished, is_tame(eqn))
+        return list(map(finish, values, results, [t for (t,) in linear], all_slots, motions))
+
+    def _finished(
+        self, tame: bool, value: Any, along: Any, top: Any, slots: Any, known: Any
+    ) -> Any:
+        """A result, from each direction's coefficients and the image of the operands' tops."""
+        space = self.space
+        if not tame and (moving := motion.of(space, slots, known)) is not None:
+            along = [motion.where_moved(space, moving, c) for c in along]
+            top = None if top is None else jnp.where(moving.any(0), top, 0)
+        if space.collapsed:
+            along, top = along[:-1], add_all([space.total(along[-1], slots), top])
+        return _jet_or_array(value, along, top, slots, known)

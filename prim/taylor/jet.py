@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -46,12 +46,14 @@ class Jet:
         top: the highest coefficient, summed over the directions, if the space is collapsed.
         slots: the direction in each slot of each entry, if the entries depend on few directions.
             None means that slot d holds direction d everywhere.
+        motion: which entries each direction moves, if that is known and there are no slots.
     """
 
     value: Any
     along: tuple[Any, ...]
     top: Any = None
-    slots: np.ndarray | None = field(default=None)
+    slots: np.ndarray | None = None
+    motion: np.ndarray | None = None
 
     def map_along(self, f: Callable[[Any], Any], slots: np.ndarray | None) -> "Jet":
         return replace(self, along=tuple(c if c is None else f(c) for c in self.along), slots=slots)
@@ -118,10 +120,17 @@ class Space:
         if isinstance(coefficient, Bundle):
             if self.weights is None:
                 return add_all(coefficient.parts)
-            return add_all(c * w.astype(c.dtype) for c, w in zip(coefficient.parts, self.weights))
+            return add_all(map(_weighted, coefficient.parts, self.weights))
         if self.weights is not None:
             xp = np if isinstance(self.weights, np.ndarray) else jnp
             dense = np.arange(len(self.weights)).reshape(-1, *[1] * (coefficient.ndim - 1))
             weights = xp.append(self.weights, 0)[dense if slots is None else slots]
-            coefficient = coefficient * weights.astype(coefficient.dtype)
+            coefficient = _weighted(coefficient, weights)
         return coefficient.sum(0)
+
+
+def _weighted(coefficient: Any, weights: Any) -> Any:
+    """A direction of weight 0 is there for the gradient alone, and may be infinite at the top."""
+    if not isinstance(weights, jax.core.Tracer) and not np.all(weights):
+        coefficient = jnp.where(weights != 0, coefficient, 0)
+    return coefficient * weights.astype(coefficient.dtype)

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from prim.core import autodiff, compat, jaxprs
+from prim.core import autodiff, compat, jaxprs, walker
 from prim.core.dataflow import is_inexact
 from prim.core.errors import describe
 from prim.core.recompute import SHORTCUT
 from prim.core.values import Values, add_all, compact, merge, present, selected
-from prim.taylor.tiling import Tiling, tile_size
+from prim.taylor.tiling import Tiling, require_tile, tile_size
 
 
 def batch_mean(f: Callable[[Any], Any], xs: Any, tile: int | str = "auto") -> Any:
@@ -30,6 +30,9 @@ def batch_mean(f: Callable[[Any], Any], xs: Any, tile: int | str = "auto") -> An
     >>> print(prim.batch_mean(lambda x: x**2, jnp.arange(5.0), tile=2))
     6.0
     """
+    if not callable(f):
+        raise TypeError(f"batch_mean: f must be a function, but is {describe(f)}. Give it first.")
+    require_tile(tile)
     leaves, tree = jax.tree.flatten(xs)
     size = _batch_size(leaves)
     leaves = list(map(jnp.asarray, leaves))
@@ -37,9 +40,10 @@ def batch_mean(f: Callable[[Any], Any], xs: Any, tile: int | str = "auto") -> An
     jaxpr, shapes = jax.make_jaxpr(example, return_shape=True)(*map(compat.example_of, leaves))
     tiling = Tiling(size, tile_size(tile, jaxpr, size))
     body, shared = jaxprs.without_tracers(jaxpr)
+    apply = walker.keeping_sources(jaxprs.bind)
 
     def tile_total(shared: Values, tile: Values, counts: Any) -> Values:
-        outs = jax.vmap(lambda *xs: jaxprs.evaluate(body, [*shared, *xs]))(*tile)
+        outs = jax.vmap(lambda *xs: jaxprs.evaluate(body, [*shared, *xs], apply))(*tile)
         outs = [out.astype(_accumulator(out.dtype)) for out in outs]
         if counts is not None:
             outs = [jnp.where(counts.reshape(-1, *[1] * (out.ndim - 1)), out, 0) for out in outs]

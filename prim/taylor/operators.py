@@ -52,7 +52,8 @@ def _point(name: str, x: Any, rank: int | None) -> jax.Array:
         x = jnp.asarray(as_array(x))
     except (TypeError, ValueError):
         raise TypeError(
-            f"{name}: x must be one array, but is a {type(x).__name__}. Stack its parts."
+            f"{name}: x must be one array, but is a {type(x).__name__}. "
+            "The point is f's first argument: stack its parts, and pass parameters after it."
         ) from None
     if not is_inexact(x):
         raise TypeError(
@@ -64,10 +65,12 @@ def _point(name: str, x: Any, rank: int | None) -> jax.Array:
             "Use jax.vmap for many points, or prim.partials for many variables."
         )
     if rank == 1 and x.ndim != 1:
-        raise ValueError(
-            f"{name}: x must be a vector, but has shape {x.shape}. "
-            "Flatten it, and reshape inside f."
+        remedy = (
+            "Use jax.vmap or prim.batch_mean for many points; flatten x if it is one point."
+            if x.ndim
+            else "Only the first argument is differentiated, so give the variables as one vector."
         )
+        raise ValueError(f"{name}: x must be a vector, but has shape {x.shape}. {remedy}")
     if x.size == 0:
         raise ValueError(f"{name}: x has shape {x.shape}, so there is nothing to differentiate in.")
     return x

@@ -1,7 +1,6 @@
 """How a batch is cut into tiles that stay in cache, and a sum over them."""
 
 import math
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +12,7 @@ from jax.extend.core import ClosedJaxpr, Var, jaxprs_in_params
 
 from prim.core import autodiff, compat, jaxprs, walker
 from prim.core.dataflow import among, dependents
+from prim.core.errors import describe
 from prim.core.recompute import Recomputed
 from prim.core.values import Values
 
@@ -22,13 +22,20 @@ _BUDGET = {"cpu": 24 * 2**20}
 _ACCELERATOR_BUDGET = 2**31
 
 
-def tile_size(tile: Any, jaxpr: ClosedJaxpr, size: int) -> int:
-    if not (isinstance(tile, str) and tile == "auto"):
-        if isinstance(tile, bool) or not hasattr(tile, "__index__") or operator.index(tile) < 1:
-            raise ValueError(
-                f"batch_mean: tile is {tile!r}. Give 'auto' or a whole number, 1 or more."
-            )
-        return operator.index(tile)
+def require_tile(tile: Any) -> None:
+    if np.ndim(tile):
+        raise ValueError(
+            f"batch_mean: tile is {describe(tile)}. "
+            "To map over several arrays, give xs as one tuple, which f then gets as one argument."
+        )
+    is_whole = isinstance(tile, (int, np.integer)) and not isinstance(tile, bool)
+    if tile < 1 if is_whole else tile != "auto":
+        raise ValueError(f"batch_mean: tile is {tile!r}. Give 'auto' or a whole number, 1 or more.")
+
+
+def tile_size(tile: int | str, jaxpr: ClosedJaxpr, size: int) -> int:
+    if tile != "auto":
+        return int(tile)
     if not isinstance(size, int):
         return size
     each = _bytes_per_example(jaxpr)

@@ -46,3 +46,14 @@ def test_all_is_finite():
 def test_an_input_that_is_already_nan():
     found = prim.explain(lambda p: p["w"].sum(), {"w": X.at[2].set(jnp.nan)})
     assert (found.op, found.input, found.entry) == (None, "p['w']", (2,))
+
+
+@pytest.mark.parametrize("tile", [1, 2])
+def test_inside_an_operator_and_a_batch_mean(tile):
+    def radius(z):
+        return jnp.sqrt(z[0] ** 2 + z[1] ** 2)
+
+    loss = lambda zs: prim.batch_mean(prim.laplacian(radius), zs, tile)
+    found = prim.explain(loss, jnp.array([[1.0, 1.0], [0.0, 0.0]]))
+    assert not found and found.op == "sqrt"
+    assert f"test_explainer.py:{inspect.getsourcelines(radius)[1] + 1}" in found.source

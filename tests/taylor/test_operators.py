@@ -102,8 +102,48 @@ def test_the_gradient_of_a_biharmonic():
         (lambda: prim.laplacian(wave, weights=[1, 1])(K), ValueError, r"weights has shape \(2,\)"),
         (lambda: prim.laplacian(wave, has_aux=True)(K), TypeError, r"Return \(out, aux\)"),
         (lambda: prim.laplacian(wave)({"x": K}), TypeError, "one array"),
+        (lambda: prim.partials(wave, [(0,)])(1.0, 2.0), ValueError, "Only the first argument"),
+        (lambda: prim.partials(wave, [(0,)])(np.eye(2)), ValueError, "many points"),
+        (lambda: prim.batch_mean(K, wave), TypeError, "f must be a function"),
+        (lambda: prim.batch_mean(jnp.add, K, K), ValueError, "one tuple"),
     ],
 )
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda a, z: jnp.sin(z[0]) * jnp.exp(-a * z[1]),
+        lambda a, z: jnp.tanh(a * (np.outer(K, K[:2]) @ z)).sum(),
+        lambda a, z: jnp.sin(jnp.exp(z[0]) + a * z[1] ** 2),
+    ],
+)
+def test_gradients_when_only_some_coefficients_move(f):
+    def nested(a, z):
+        return jnp.einsum("iijj", jax.hessian(jax.hessian(f, 1), 1)(a, z))
+
+    ours = lambda a, z: prim.biharmonic(lambda z: f(a, z))(z)
+    for argument in (0, 1):
+        close(*(jax.jit(jax.grad(g, argument))(0.7, K[:2]) for g in (ours, nested)))
+
+
+@pytest.mark.parametrize("size", [2, 6, 9])  # directions apart, stacked, and in slots
+@pytest.mark.parametrize(
+    "f, expected",
+    [
+        (lambda z: jnp.sqrt(z).sum(), -0.25),
+        (lambda z: jnp.sin(z[:-1]).sum() * (2 * z[-1]) ** 1.5 + (z[:-1] ** 2).sum(), 2),
+    ],
+)
+def test_a_singularity_in_a_variable_that_is_not_differentiated(f, expected, size):
+    point = np.r_[np.ones(size - 1), 0]
+    operators = [
+        prim.laplacian(f, weights=point),
+        lambda z: prim.value_grad_laplacian(f, weights=point)(z)[2],
+        lambda z: sum(prim.partials(f, [(i, i) for i in range(size)])(z)[:-1]),
+    ]
+    close([jax.jit(g)(point) for g in operators], expected * (size - 1))
+    assert not np.isfinite(jax.jit(prim.laplacian(f))(point + np.eye(size)[0]))
