@@ -94,3 +94,19 @@ def test_rewrite_and_taylor_mode_around_a_shard_map():
     expected = jax.hessian(lambda t: jnp.tanh(t * XS).sum())(0.5)
     for second in (prim.derivative(f, 2), jax.hessian(prim.rewrite(f))):
         np.testing.assert_allclose(jax.jit(second)(0.5), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "collective",
+    [
+        lambda y: jax.lax.ppermute(y, "data", [(i, (i + 1) % 8) for i in range(8)]),
+        lambda y: 1 / jax.lax.psum(y, "data"),
+    ],
+    ids=["ppermute", "psum"],
+)
+def test_what_one_device_discards_another_may_keep(collective):
+    mesh = jax.make_mesh((8,), ("data",), axis_types=(AxisType.Auto,))
+    local = lambda x: jnp.where(x > 0, collective(jnp.exp(x)), 0)
+    f = lambda x: jax.shard_map(local, mesh=mesh, in_specs=DATA, out_specs=DATA)(x).sum()
+    ours, plain = (jax.jit(jax.grad(g))(XS[:8, 0]) for g in (prim.rewrite(f), f))
+    np.testing.assert_allclose(ours, plain, rtol=1e-5)

@@ -117,7 +117,7 @@ def _explained(
     matches_inputs = order > 0 and [r.shape for r in results] == [x.shape for x in inputs]
     name, entry = _first_fault(f.names, results if matches_inputs else inputs)
     failure = partial(Explanation, False, order, input=name, entry=entry)
-    suspects = find_suspects(jaxpr, inputs, order)
+    suspects = find_suspects(jaxpr, inputs, order) or find_suspects(jaxpr, inputs, order, True)
     if not suspects:
         if given := _first_fault(f.names, inputs)[0]:
             return failure(detail=f"{given} is not finite as given.", remedy=FOR_AN_INPUT)

@@ -51,8 +51,10 @@ def _run(change: Change, jaxpr: ClosedJaxpr, args: Sequence[Any]) -> Values:
     return jaxprs.evaluate(jaxpr, args, apply)
 
 
-def find_suspects(jaxpr: ClosedJaxpr, inputs: Values, order: int) -> dict[JaxprEqn, Evidence]:
-    """In the order that they run."""
+def find_suspects(
+    jaxpr: ClosedJaxpr, inputs: Values, order: int, reverse: bool = False
+) -> dict[JaxprEqn, Evidence]:
+    """In the order that they run. A few rules, such as det's, fail only in `reverse` mode."""
     found: dict[JaxprEqn, Evidence | None] = {}
 
     def record(eqn: JaxprEqn, entries: Any, xs: Values) -> None:
@@ -63,7 +65,7 @@ def find_suspects(jaxpr: ClosedJaxpr, inputs: Values, order: int) -> dict[JaxprE
         floats = [jnp.asarray(x) for x, atom in zip(xs, eqn.invars) if is_inexact(atom.aval)]
         if floats and not eqn.effects and any(is_inexact(var.aval) for var in eqn.outvars):
             found.setdefault(eqn)
-            entries = _faults(eqn, floats, *_alone(eqn, xs, smooth, order))
+            entries = _faults(eqn, floats, *_alone(eqn, xs, smooth, order, reverse))
             jax.debug.callback(partial(record, eqn), entries, floats)
 
     jax.jit(partial(_run, watch, jaxpr))(inputs)
@@ -71,7 +73,9 @@ def find_suspects(jaxpr: ClosedJaxpr, inputs: Values, order: int) -> dict[JaxprE
     return {eqn: evidence for eqn, evidence in found.items() if evidence}
 
 
-def _alone(eqn: JaxprEqn, xs: Values, smooth: Mask, order: int) -> tuple[Values, Values]:
+def _alone(
+    eqn: JaxprEqn, xs: Values, smooth: Mask, order: int, reverse: bool
+) -> tuple[Values, Values]:
     """An equation's float results, and its own derivatives up to the order."""
 
     def run(moving: Sequence[Any]) -> Values:
@@ -82,7 +86,7 @@ def _alone(eqn: JaxprEqn, xs: Values, smooth: Mask, order: int) -> tuple[Values,
     outs = run(moving)
     if not order or not moving:
         return outs, []
-    if eqn.primitive.name == "custom_vjp_call":  # it has no forward mode
+    if reverse or eqn.primitive.name == "custom_vjp_call":  # which has no forward mode
         point = [*moving, *map(derivatives.uneven, outs)]
         direction = list(map(derivatives.uneven, point))
         slopes = derivatives.reverse(run, len(moving), order)(point, direction)

@@ -65,3 +65,7 @@ def library_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
     """The body, if the equation calls one of JAX's own functions."""
     body = body_of(eqn)
     return body if body and jaxprs.is_library(body) else None
+
+
+def uses_references(eqn: JaxprEqn) -> bool:
+    return any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in (*eqn.invars, *eqn.outvars))

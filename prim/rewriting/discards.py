@@ -4,7 +4,7 @@ This plan is made from the jaxpr's structure alone. `masks.py` finds the entries
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -14,11 +14,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from prim.core import compat, jaxprs
 from prim.core.dataflow import among, smooth_variables
-from prim.core.equations import op_of
+from prim.core.equations import name_of, op_of
 from prim.core.primitive import call_of
 from prim.core.values import Mask
 from prim.rewriting import hazards, regions
-from prim.rewriting.structure import MOVES, is_elementwise, mixed_axes
+from prim.rewriting.structure import MOVES, is_elementwise, mixed_axes, reaches_outside
 
 EXTREMES = {"max": jnp.greater, "min": jnp.less, "reduce_max": jnp.greater, "reduce_min": jnp.less}
 WRITES = frozenset({"scatter", "scatter-add"})
@@ -36,6 +36,10 @@ class Discard(IntEnum):
 
 def is_partial(level: Discard) -> bool:
     return Discard.NONE < level < Discard.ALL
+
+
+def is_relu(eqn: JaxprEqn) -> bool:
+    return name_of(eqn) == "relu" and is_elementwise(eqn)
 
 
 def _opened(eqn: JaxprEqn) -> ClosedJaxpr | None:
@@ -102,14 +106,10 @@ class Discards:
         if not regions.is_region(eqn):
             return [self._level_of_use(eqn, i) for i in range(len(eqn.invars))]
         plan = _plan_scan if eqn.primitive.name == "scan" else _plan_branches
-        # Masks cost a loop half its time again, so they cross only where f itself can make a NaN.
         exposed = any(among(eqn.outvars, self._exposed))
-        crossing = lambda levels: [
-            Discard.NONE if is_partial(a) and not exposed else a for a in levels
-        ]
-        outs = crossing(map(self.level_of, eqn.outvars))
+        outs = _crossing(map(self.level_of, eqn.outvars), exposed)
         bodies, levels = plan(eqn, among(eqn.invars, self.smooth), outs, exposed)
-        self.inner[eqn] = Region(bodies, crossing(levels))
+        self.inner[eqn] = Region(bodies, _crossing(levels, exposed))
         return self.inner[eqn].levels
 
     def in_levels(self) -> list[Discard]:
@@ -117,9 +117,15 @@ class Discards:
 
     def _level_of_use(self, eqn: JaxprEqn, i: int) -> Discard:
         name, inherited = eqn.primitive.name, self.level(eqn)
+        if reaches_outside(eqn):
+            return Discard.NONE
         if name == "select_n" or name in _DROPPING or (name == "scatter" and i == 0):
             return Discard.ANYTHING
-        if name in EXTREMES or (name == "mul" and self.may_be_zero(eqn.invars[1 - i])):
+        if (
+            name in EXTREMES
+            or is_relu(eqn)
+            or (name == "mul" and self.may_be_zero(eqn.invars[1 - i]))
+        ):
             return max(inherited, Discard.NUMBERS)
         if inherited == Discard.NONE or (name == "dot_general" and inherited < Discard.ANYTHING):
             return Discard.NONE
@@ -140,12 +146,21 @@ class Discards:
         return factor not in self.smooth
 
 
+def _crossing(levels: Iterable[Discard], exposed: bool) -> list[Discard]:
+    """Masks cost a loop half its time again, so they cross only where f itself can make a NaN."""
+    return [Discard.NONE if is_partial(level) and not exposed else level for level in levels]
+
+
+def _of_any_branch(levels: Sequence[Discard]) -> Discard:
+    """A branch that discards nothing of an operand does not hide what the one that runs does."""
+    unused_by_some = Discard.ANYTHING if Discard.ALL in levels else Discard.NONE
+    return min(filter(is_partial, levels), default=max(min(levels), unused_by_some))
+
+
 def _plan_branches(eqn: JaxprEqn, smooth: Mask, levels: list[Discard], exposed: bool) -> Region:
     index = [Discard.ALL] * (eqn.primitive.name == "cond")
     plans = [Discards(body, smooth[len(index) :], levels, exposed) for body in regions.bodies(eqn)]
-    # A branch that discards nothing of an operand does not hide what the one that runs discards.
-    least = lambda each: min(filter(is_partial, each), default=min(each))
-    return Region(plans, index + list(map(least, zip(*map(Discards.in_levels, plans)))))
+    return Region(plans, index + list(map(_of_any_branch, zip(*map(Discards.in_levels, plans)))))
 
 
 def _plan_scan(eqn: JaxprEqn, smooth: Mask, levels: list[Discard], exposed: bool) -> Region:
@@ -156,7 +171,7 @@ def _plan_scan(eqn: JaxprEqn, smooth: Mask, levels: list[Discard], exposed: bool
     while True:
         plan = Discards(eqn.params["jaxpr"], smooth, levels, exposed)
         operands = plan.in_levels()
-        lowered = [*map(min, operands[carry], levels), *levels[carried:]]
+        lowered = [*_crossing(map(min, operands[carry], levels), exposed), *levels[carried:]]
         if lowered == levels:  # a carry that no step reads still needs its masks passed along
             operands[carry] = [a if a < Discard.ALL else b for a, b in zip(operands[carry], levels)]
             return Region([plan], operands)

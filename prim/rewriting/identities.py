@@ -124,6 +124,36 @@ def log_of_summed_exponentials(eqn: JaxprEqn, around: Surroundings) -> Any:
     return library.along_axes(ops.logsumexp, total.params["axes"], *around.operands(exponential))
 
 
+def log_of_an_empty_sum(eqn: JaxprEqn, around: Surroundings) -> Any:
+    """A logsumexp with weights or a mask is constant where all its terms are left out."""
+    if eqn.primitive.name != "log" or is_complex(eqn.invars[0].aval):
+        return None
+    total = around.maker(around.before(eqn.invars[0], "abs", "broadcast_in_dim"), "reduce_sum")
+    (x,) = around.operands(eqn)
+    if not total or total.outvars[0].aval.size != jnp.size(x):
+        return None
+    if (left_out := _left_out(total.invars[0], around)) is None:
+        return None
+    return jnp.log(jnp.where(left_out.all(total.params["axes"]).reshape(jnp.shape(x)), 1, x))
+
+
+def _left_out(atom: Any, around: Surroundings) -> Any:
+    """Where exponentials, weighted or masked, are 0 however their operands move. Else None."""
+    eqn = around.maker(atom, "exp", "mul", "select_n")
+    if eqn is None:
+        return None
+    xs = around.operands(eqn)
+    if eqn.primitive.name == "exp":
+        return jnp.isneginf(xs[0])
+    if eqn.primitive.name == "mul":  # a weight of 0 is itself what makes the logit -inf
+        inner = around.maker(eqn.invars[0], "exp")
+        return inner and _left_out(eqn.invars[0], around) & (xs[1] != 0)
+    if len(xs) != 3 or around.number(eqn.invars[1]) != 0:
+        return None
+    inner = _left_out(eqn.invars[2], around)
+    return None if inner is None else inner | (xs[0] == 0)
+
+
 def exponential_with_a_zero_weight(eqn: JaxprEqn, around: Surroundings) -> Any:
     """b exp(where(b != 0, a, -inf) - m) = b exp(a - m). The `where` hides the derivative in b."""
     if eqn.primitive.name != "mul":
@@ -165,6 +195,7 @@ ALL = (
     even_power_of_a_root,
     root_times_its_multiple,
     log_of_summed_exponentials,
+    log_of_an_empty_sum,
     exponential_with_a_zero_weight,
     product_over_duplicates,
 )

@@ -18,7 +18,7 @@ from prim.core.products import factors_of
 from prim.core.results import unbroadcast
 from prim.core.values import Values, compact
 from prim.rewriting import regions
-from prim.rewriting.discards import EXTREMES, WRITES, Discard, Discards, is_partial
+from prim.rewriting.discards import EXTREMES, WRITES, Discard, Discards, is_partial, is_relu
 from prim.rewriting.structure import MOVES, is_elementwise, mixed_axes
 
 Reader = Callable[[Any], Any]  # an atom -> its value
@@ -102,6 +102,8 @@ class Masks:
             kept &= jnp.asarray(value(eqn.invars[0])).astype(int) == i - 1
         elif name in EXTREMES:
             kept &= ~EXTREMES[name](value(eqn.invars[1 - i]), value(eqn.invars[i]))
+        elif is_relu(eqn):
+            kept &= ~(value(eqn.invars[0]) < 0)
         elif name == "mul" and self.plan.may_be_zero(eqn.invars[1 - i]):
             kept &= value(eqn.invars[1 - i]) != 0
         return unbroadcast(kept, eqn.invars[i].aval.shape).astype(bool)

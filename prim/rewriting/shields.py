@@ -16,20 +16,20 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from prim.core import dispatch, jaxprs, walker
 from prim.core.dataflow import among
-from prim.core.equations import op_of
+from prim.core.equations import op_of, uses_references
 from prim.core.values import Values, merge, selected
 from prim.rewriting import regions
 from prim.rewriting.discards import Discard, Discards, is_partial
 from prim.rewriting.hazards import has_constant_slopes, is_tame
 from prim.rewriting.masks import Masks
 from prim.rewriting.stand_in import standing_in
-from prim.rewriting.structure import ELEMENTWISE, is_elementwise
+from prim.rewriting.structure import ELEMENTWISE, is_elementwise, reaches_outside
 
 
 def _needs_shield(eqn: JaxprEqn, plan: Discards) -> bool:
     if eqn in plan.inner:
         return any(map(_has_shields, plan.inner[eqn].bodies))
-    if not is_partial(level := plan.level(eqn)) or has_constant_slopes(eqn):
+    if not is_partial(level := plan.level(eqn)) or has_constant_slopes(eqn) or reaches_outside(eqn):
         return False
     return level == Discard.ANYTHING or not is_tame(eqn)
 
@@ -39,6 +39,8 @@ def _has_shields(plan: Discards) -> bool:
 
 
 def shielded(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+    if any(map(uses_references, walker.equations(jaxpr))):  # a write is a use that no result shows
+        return jaxpr
     count = len(jaxpr.outvars)
     plan = Discards(jaxpr, (True,) * len(jaxpr.invars), [Discard.NONE] * count)
     if not _has_shields(plan):

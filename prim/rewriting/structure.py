@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from prim.core.binding import Application
 from prim.core.equations import (
@@ -18,7 +18,7 @@ from prim.core.primitive import call_of
 
 ELEMENTWISE = frozenset(
     (
-        "add add_any sub neg mul div max min abs clamp rem select_n convert_element_type copy "
+        "add add_any sub neg mul div max min abs clamp rem select_n convert_element_type copy name "
         "square pow integer_pow sqrt rsqrt cbrt one_minus_square polynomial fma fmuladd "
         "exp exp2 expm1 log log1p log2 logistic sin cos tan asin acos atan atan2 "
         "sinh cosh tanh asinh acosh atanh erf erfc erf_inv lgamma digamma polygamma "
@@ -59,6 +59,15 @@ def is_elementwise(eqn: JaxprEqn) -> bool:
         moves = any(inner.primitive.name == "transpose" for inner in body.eqns)
         return lined_up and not moves and name_of(eqn) in _JAX_ELEMENTWISE
     return False
+
+
+def reaches_outside(eqn: JaxprEqn) -> bool:
+    """Whether it has a side effect or a collective. What one device discards, another may keep."""
+    if eqn.effects or eqn.primitive.name == "pvary" or "axis_name" in eqn.params:
+        return True
+    call, op = call_of(eqn), op_of(eqn)
+    bodies = [call.body()] if call and not (op and op.is_ours) else jaxprs_in_params(eqn.params)
+    return any(reaches_outside(inner) for body in bodies for inner in body.eqns)
 
 
 def mixed_axes(eqn: JaxprEqn) -> Sequence[int] | None:

@@ -104,6 +104,11 @@ class _Scope:
         xs = [x if smooth else _value(x) for x, smooth in zip(operands, kinds.differentiable(eqn))]
         if kind == "constant" or not any(isinstance(x, (Jet, Chain)) for x in xs):
             return jaxprs.bind(eqn, list(map(_value, xs)))
+        if kind == "reference":
+            raise NotImplementedError(
+                f"A high-order operator cannot follow x into a jax.Ref, at "
+                f"{source_info_util.summarize(eqn.source_info)}. Keep that value in an array."
+            )
         if kind == "control":
             flat = [self.interpreter.flat(self.dense(x)) for x in xs]
             outs = control.through(eqn, flat, self.interpreter.run_flat, self.space)

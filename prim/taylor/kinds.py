@@ -4,7 +4,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from prim.core import jaxprs
 from prim.core.dataflow import is_complex, is_inexact
-from prim.core.equations import application_of, library_body, name_of, op_of
+from prim.core.equations import application_of, library_body, name_of, op_of, uses_references
 from prim.core.linearity import BILINEAR, JOINTLY_LINEAR
 from prim.core.primitive import call_of
 from prim.core.values import Mask
@@ -37,8 +37,10 @@ _RECURRENT = ELEMENTWISE | frozenset(
 
 
 def kind_of(eqn: JaxprEqn) -> str:
-    """One of constant, linear, bilinear, quotient, log_det, control and general."""
+    """One of constant, linear, bilinear, quotient, log_det, control, reference and general."""
     name = eqn.primitive.name
+    if uses_references(eqn):
+        return "control" if name in CONTROL_FLOW else "reference"
     if not any(is_inexact(var.aval) for var in eqn.outvars):
         return "constant"
     if op := op_of(eqn):
@@ -52,8 +54,8 @@ def kind_of(eqn: JaxprEqn) -> str:
         return "linear"
     if _is_real_slogdet(eqn):
         return "log_det"
-    if name in BILINEAR:
-        return "bilinear"
+    if name in BILINEAR:  # a matrix product's factor may be of integers
+        return "bilinear" if all(differentiable(eqn)) else "linear"
     if name in CONTROL_FLOW:
         return "control"
     return "quotient" if name == "div" else "general"

@@ -64,7 +64,7 @@ def test_right_rules_pass_every_kind_of_comparison():
         "no grad_x_grad",
         "no grad_y_grad",
     }
-    assert "finite differences" in str(report) and "<table>" in report._repr_html_()
+    assert "finite differences" in str(report) and "<table" in report._repr_html_()
     assert not jax.config.jax_enable_x64
 
 

@@ -57,3 +57,8 @@ def test_inside_an_operator_and_a_batch_mean(tile):
     found = prim.explain(loss, jnp.array([[1.0, 1.0], [0.0, 0.0]]))
     assert not found and found.op == "sqrt"
     assert f"test_explainer.py:{inspect.getsourcelines(radius)[1] + 1}" in found.source
+
+
+def test_a_rule_that_fails_only_in_reverse_mode():
+    found = prim.explain(lambda t: jnp.linalg.det(jnp.diag(jnp.array([t, t, 1, 1]))), 0.0, order=2)
+    assert found.op == "det" and "rewrite" in found.remedy

@@ -124,3 +124,17 @@ def test_a_nan_from_before_the_loop_does_not_reach_its_parameters():
         return jnp.where(KEEP, ys, 0).sum()
 
     np.testing.assert_allclose(first_two(f), 2 * (2 + 3), rtol=1e-6)
+
+
+@pytest.mark.parametrize("activation", [jnp.sin, jnp.exp])  # masks cross the loop only for exp
+@pytest.mark.parametrize("probe", [0, 1], ids=["old state", "new state"])
+def test_a_carry_that_only_the_next_step_reads(activation, probe):
+    def f(w):
+        def step(h, _):
+            new = activation(-w * h[::-1])
+            return new, (h, new)[probe][0]
+
+        return lax.scan(step, jnp.array([1.0, 2.0]), length=4)[1].sum()
+
+    expected = [jax.grad(f)(0.7), *[jax.grad(jax.grad(f))(0.7)] * 3]
+    np.testing.assert_allclose(first_two(f, 0.7), expected, rtol=1e-4)

@@ -8,6 +8,7 @@ import optax
 import pytest
 from flax import linen, nnx
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.scipy import special
 from transformations import DERIVATIVES, WRAPPERS, forward, repeat, while_loop
 
@@ -64,6 +65,27 @@ MENDED = {
         lambda t: jnp.logaddexp(jax.nn.logsumexp(array([t, 2 * t]) - jnp.inf), 2 * t),
         0.5,
         [2, 0],
+    ),
+    "all logits masked": (
+        lambda t: jnp.logaddexp(jax.nn.logsumexp(array([t, t]), where=np.zeros(2, bool)), 2 * t),
+        0.5,
+        [2, 0],
+    ),
+    "all weighted logits -inf": (
+        lambda t: jnp.logaddexp(jax.nn.logsumexp(array([t, t]) - jnp.inf, b=array([t, 1])), 2 * t),
+        0.5,
+        [2, 0],
+    ),
+    "hinge": (lambda t: jax.nn.relu(jnp.sqrt(t) - 1) + t, 0.0, [1, 0]),
+    "named for a checkpoint": (
+        lambda t: checkpoint_name(jnp.log(array([t, 1 + t])), "log")[1],
+        0.0,
+        [1, -1],
+    ),
+    "operand of the other branch": (
+        lambda t: lax.cond(t > 0, lambda root: root, lambda _: 3 * t, jnp.sqrt(t)),
+        -2.0,
+        [3, 0],
     ),
     "zero weight": (
         lambda t: jax.nn.logsumexp(array([0.0, 1]), b=array([1, t])),
@@ -315,3 +337,22 @@ def test_other_peoples_models(x64, name):
 
 def forward_over_reverse(f):
     return lambda p: jax.jvp(jax.grad(f), (p,), (jax.tree.map(jnp.cos, p),))
+
+
+def test_an_example_that_discards_a_sum_still_adds_to_it():
+    f = prim.rewrite(lambda x: jnp.where(x > 0, lax.psum(jnp.exp(x), "i"), 0))
+    x = np.float32([-1, 2])
+    grad = jax.grad(lambda x: jax.vmap(f, axis_name="i")(x).sum())(x)
+    np.testing.assert_allclose(grad, np.exp(x), rtol=1e-6)
+
+
+def test_references():
+    def f(x):
+        total, y = jax.new_ref(jnp.zeros(2)), jnp.sin(x)
+        lax.fori_loop(0, 2, lambda *_: jax.ref.addupdate(total, ..., y), None)
+        return y[0] + total[...].sum()
+
+    x = np.float32([1, 2])
+    np.testing.assert_allclose(jax.grad(prim.rewrite(f))(x), np.cos(x) * [3, 2], rtol=1e-6)
+    with pytest.raises(NotImplementedError, match="test_rewriter.py.*in an array"):
+        prim.laplacian(f)(x)

@@ -147,3 +147,11 @@ def test_a_singularity_in_a_variable_that_is_not_differentiated(f, expected, siz
     ]
     close([jax.jit(g)(point) for g in operators], expected * (size - 1))
     assert not np.isfinite(jax.jit(prim.laplacian(f))(point + np.eye(size)[0]))
+
+
+@pytest.mark.parametrize("size", [2, 8])
+@pytest.mark.parametrize("dtype", [int, bool])
+def test_a_product_with_a_matrix_of_integers(size, dtype):
+    matrix, x = np.tri(size, dtype=dtype), np.linspace(0, 1, size)
+    got = jax.jit(prim.laplacian(lambda x: jnp.sin(matrix @ x).sum()))(x)
+    close(got, -np.sin(x.cumsum()) @ (1 + np.arange(size)))
