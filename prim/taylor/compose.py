@@ -47,11 +47,18 @@ def _step(space: Space, slots: Any, f: Coefficients, along: Coefficients, top: A
     return _substitute(space, slots, f, _powers(along, space.order), top)
 
 
+def _integral(space: Space, slots: Any, z: Coefficients, along: Coefficients, top: Any) -> Any:
+    """y from y' = z x'. `top` is what x's own top coefficient adds."""
+    orders = range(1, space.order + 1)
+    y = [_dot(z[k - 1 :: -1], [scaled(c, j / k) for j, c in enumerate(along, 1)]) for k in orders]
+    return (y[:-1], add_all([top, space.total(y[-1], slots)])) if space.collapsed else (y, None)
+
+
 def _step_jvp(space: Space, slots: Any, primals: Any, tangents: Any) -> Any:
     """A change dx(t) changes f(x(t)) by f'(x(t)) dx(t).
 
     That is one product of two series, where differentiating the powers of x would go through
-    every product that made them.
+    every product that made them. The result comes from that series too, so XLA makes it only once.
     """
     f, along, top = primals
     df, d_along, d_top = (
@@ -60,9 +67,9 @@ def _step_jvp(space: Space, slots: Any, primals: Any, tangents: Any) -> Any:
         _unless_zero(tangents[2]),
     )
     powers = _powers(along, space.order)
-    out = _substitute(space, slots, f, powers, top)
     f_prime = [space.lift(scaled(c, m)) for m, c in enumerate(f, 1)]
     z = [f_prime[0], *(_dot(f_prime[1:], row) for row in powers[:-1])]
+    out = _integral(space, slots, z, along, _dot(f, [top]))
     moved, moved_top = _substitute(space, slots, df, powers, top)
     moved = [add_all([c, _dot(z[k::-1], d_along)]) for k, c in enumerate(moved)]
     if space.collapsed:
