@@ -8,18 +8,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from prim.core import autodiff, compat, jaxprs, walker
 from prim.core.dataflow import among, dependents
+from prim.core.equations import op_of
 from prim.core.errors import describe
+from prim.core.primitive import call_of
 from prim.core.recompute import Recomputed
 from prim.core.values import Values
 
-# The bytes that a tile's values may take. On a CPU they should stay in cache. Elsewhere they should
-# fill the device; that figure is a guess, which no measurement backs.
-_BUDGET = {"cpu": 24 * 2**20}
-_ACCELERATOR_BUDGET = 2**31
+# About how many bytes a tile's step should take. On a CPU, steps of 5 MiB or of more than 32 were
+# measured at half to two thirds of this one's speed. Elsewhere a step should fill the device; that
+# figure is a guess, which no measurement backs.
+_BUDGET = {"cpu": 13 * 2**20}
+_ACCELERATOR_BUDGET = 2**30
+
+_PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
 def require_tile(tile: Any) -> None:
@@ -41,7 +46,7 @@ def tile_size(tile: int | str, jaxpr: ClosedJaxpr, size: int) -> int:
     each = _bytes_per_example(jaxpr)
     shared = _bytes(jaxpr.constvars)
     # Each tile reads what is shared and writes its gradient, so it should do more work than that.
-    budget = max(_BUDGET.get(jax.default_backend(), _ACCELERATOR_BUDGET), 16 * shared)
+    budget = max(_BUDGET.get(jax.default_backend(), _ACCELERATOR_BUDGET), 8 * shared)
     return 2 ** max(0, round(math.log2(budget / max(each, 1))))
 
 
@@ -50,15 +55,20 @@ def _bytes(variables: Iterable[Var]) -> int:
     return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in arrays)
 
 
-def _bytes_per_example(jaxpr: ClosedJaxpr) -> int:
-    varying, total = dependents(jaxpr, (True,) * len(jaxpr.invars)), 0
-    for eqn in jaxpr.eqns:
-        if any(among(eqn.invars, varying)):
-            total += _bytes(eqn.outvars)
-            if eqn.primitive.name in walker.CONTROL_FLOW:
-                inner = (e for body in jaxprs_in_params(eqn.params) for e in walker.equations(body))
-                total += eqn.params.get("length", 1) * sum(_bytes(e.outvars) for e in inner)
-    return total
+def _bytes_per_example(jaxpr: ClosedJaxpr) -> float:
+    varying = dependents(jaxpr, (True,) * len(jaxpr.invars))
+    return sum(_stored(eqn) for eqn in jaxpr.eqns if any(among(eqn.invars, varying)))
+
+
+def _stored(eqn: JaxprEqn) -> float:
+    """A product's result is stored, and so is its cotangent. Most other results are fused away."""
+    call, op = call_of(eqn), op_of(eqn)
+    if eqn.primitive.name in walker.CONTROL_FLOW or (
+        call and not (op and op.kind == "elementwise")
+    ):
+        bodies = [call.body()] if call else jaxprs_in_params(eqn.params)
+        return eqn.params.get("length", 1) * sum(_stored(e) for body in bodies for e in body.eqns)
+    return _bytes(eqn.outvars) * (2 if eqn.primitive.name in _PRODUCTS else 1 / 6)
 
 
 class Tiling:
