@@ -59,7 +59,7 @@ def main() -> None:
         run = lambda v, kind=kind: float(
             subprocess.check_output([sys.executable, __file__, kind, v])
         )
-        first = statistics.median(run("prim") / run("plain") for _ in range(3))
+        first = statistics.median(run("prim") / run("plain") for _ in range(9))
         ratio = times["prim"] / times["plain"]
         print(f"{kind}: step {1e3 * times['prim']:.1f} ms ({ratio:.2f}x), first call {first:.2f}x")
 
