@@ -18,9 +18,19 @@ Expansion = Callable[[JaxprEqn], ClosedJaxpr | None]
 
 def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Values:
     """Run one equation on new operands."""
+    if eqn.primitive.name == "custom_vjp_call":
+        operands = list(map(_as_jax_array, operands))
     with eqn.ctx.manager:
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def _as_jax_array(x: Any) -> Any:
+    """Opening a `jit` can hand a custom rule a NumPy constant, which a tracer cannot index."""
+    if isinstance(x, jax.Array) or not getattr(x, "ndim", 0):
+        return x
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(x)
 
 
 class Environment(dict[Var, Any]):

@@ -122,7 +122,7 @@ class Discards:
         if name == "select_n" or name in _DROPPING or (name == "scatter" and i == 0):
             return Discard.ANYTHING
         if (
-            name in EXTREMES
+            name in (*EXTREMES, "clamp")
             or is_relu(eqn)
             or (name == "mul" and self.may_be_zero(eqn.invars[1 - i]))
         ):

@@ -1,6 +1,7 @@
 """JAX's primitives and library functions that one of our ops differentiates better."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ def _functions() -> dict[str, tuple[Function, Function]]:
         "mish": (jax.nn.mish, ops.mish),
         "soft_sign": (jax.nn.soft_sign, ops.softsign),
         "logaddexp": (jnp.logaddexp, ops.logaddexp),
+        "logaddexp2": (jnp.logaddexp2, _logaddexp2),
         "hypot": (jnp.hypot, ops.hypot),
         "sinc": (jnp.sinc, ops.sinc),
         "logit": (special.logit, ops.logit),
@@ -58,6 +60,8 @@ def op_for(eqn: JaxprEqn) -> Function | None:
         return registry()[_PRIMITIVES[name]]
     if eqn.primitive.name == "erfc":
         return lambda x: -ops.erf(x)  # it differs by a constant
+    if eqn.primitive.name == "cumlogsumexp":
+        return partial(_cumlogsumexp, **eqn.params)
     if norm := norm_of(eqn):
         return partial(along_axes, partial(ops.norm, p=norm.order), norm.axes)
     body = library_body(eqn)
@@ -91,6 +95,18 @@ def _is_own(name: str, eqns: Iterable[JaxprEqn], avals: tuple[Aval, ...]) -> boo
 def _xlog1py(x: Any, y: Any) -> Any:
     """`1 + y` loses the digits of a small y, and `log1p` lacks xlogy's rule for `0 * log(0)`."""
     return jnp.where(y < -0.5, ops.xlogy(x, 1 + y), x * ops.log1p(y))
+
+
+def _logaddexp2(x: Any, y: Any) -> Any:
+    """Up to a constant. The larger is taken off before scaling, which would round away x - y."""
+    top = jax.lax.stop_gradient(jnp.maximum(x, y))
+    top, ln2 = jnp.where(jnp.isfinite(top), top, 0), math.log(2)
+    return ops.logaddexp((x - top) * ln2, (y - top) * ln2) / ln2
+
+
+def _cumlogsumexp(x: Any, axis: int, reverse: bool) -> Any:
+    flip = partial(jnp.flip, axis=axis) if reverse else lambda x: x
+    return flip(ops.logcumsumexp(flip(x), axis))
 
 
 @lru_cache(maxsize=512)

@@ -102,6 +102,10 @@ class Masks:
             kept &= jnp.asarray(value(eqn.invars[0])).astype(int) == i - 1
         elif name in EXTREMES:
             kept &= ~EXTREMES[name](value(eqn.invars[1 - i]), value(eqn.invars[i]))
+        elif name == "clamp":
+            low, x, high = map(value, eqn.invars)
+            loses = (x > low) | (low > high), (x < low) | (x > high), (x < high) & (low < high)
+            kept &= ~jnp.asarray(loses[i])
         elif is_relu(eqn):
             kept &= ~(value(eqn.invars[0]) < 0)
         elif name == "mul" and self.plan.may_be_zero(eqn.invars[1 - i]):

@@ -9,6 +9,7 @@ import pytest
 from flax import linen, nnx
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental.ode import odeint
 from jax.scipy import special
 from transformations import DERIVATIVES, WRAPPERS, forward, repeat, while_loop
 
@@ -58,6 +59,18 @@ MENDED = {
     ),
     "overwritten entry": (lambda t: jnp.log(array([t, 1 + t])).at[0].set(0).sum(), 0.0, [1, -1]),
     "clipped entry": (lambda t: jnp.maximum(jnp.sqrt(t), 1) * t, 0.0, [1, 0]),
+    "clamped entry": (lambda t: lax.clamp(1.0, jnp.sqrt(t), 5.0) * t, 0.0, [1, 0]),
+    "bound not reached": (lambda t: lax.clamp(jnp.sqrt(t), 1 + t**2, 5.0), 0.0, [0, 2]),
+    "-inf logits in base 2": (
+        lambda t: jnp.logaddexp2(jnp.logaddexp2(t - jnp.inf, t - jnp.inf), 2 * t),
+        0.5,
+        [2, 0],
+    ),
+    "-inf logits, running": (
+        lambda t: lax.cumlogsumexp(array([-t, t, t - jnp.inf, t - jnp.inf]), reverse=True)[0],
+        0.0,
+        [0, 1],
+    ),
     "missing labels": (missing_labels, 0.0, [-2, 2]),
     "missing rows": (missing_rows, 0.0, [3, 0]),
     "masked pairs": (masked_pairs, 0.0, [750, 1500]),
@@ -193,6 +206,16 @@ def test_a_fault_is_mended_and_the_value_stays(x64, name):
 def test_no_plausible_wrong_number(x64, f, order, right):
     for value in np.asarray(first_two(f)(0.0))[:, order - 1]:
         assert not np.isfinite(value) or value == pytest.approx(right)
+
+
+def test_a_custom_rule_may_index_a_constant_operand():
+    decay = lambda a: odeint(lambda y, t, a: -a * y, 1.0, array([0.0, 1.0]), a)[-1]
+    assert jax.grad(prim.rewrite(decay))(0.5) == pytest.approx(-np.exp(-0.5), rel=1e-5)
+
+
+def test_large_logits_in_base_2_keep_their_difference():
+    slopes = jax.grad(prim.rewrite(jnp.logaddexp2), (0, 1))(1e6, 1e6 + 1)
+    np.testing.assert_allclose(slopes, [1 / 3, 2 / 3], rtol=1e-6)
 
 
 def test_a_true_infinity_stays():
