@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from composite_rules._kinds import Cotangent, Rule, _declare, total
-from prim.core.op import Op, op
+from prim.core.op import Op, builtin
 from prim.ops._precision import bounded
 
 Partials = Callable[[Array, Array, int, int], Any]  # (x, y, i, j) -> i times in x, j times in y
@@ -62,7 +62,7 @@ def polar(x: Array, y: Array) -> tuple[Array, Array, Array]:
     return x * inverse, y * inverse, k * inverse
 
 
-@op(wrt=("x", "y"), attrs=("formula", "i", "j", "affine"), kind="elementwise")
+@builtin(wrt=("x", "y"), attrs=("formula", "i", "j", "affine"), kind="elementwise")
 def _partial(x: Array, y: Array, formula: Partials, i: int, j: int, affine: bool) -> Array:
     """One partial derivative of an elementwise function. Its own derivatives are the next two."""
     dtype = jnp.result_type(x, y, 1.0)

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from prim.core.op import Op, definition_of, op
+from prim.core.op import Op, builtin, definition_of
 from prim.core.signature import cotangent_name
-from prim.core.values import add_all
+from prim.graph.values import add_all
 
 Cotangent = Array | None
 Rule = Callable[..., Any]
@@ -31,7 +31,7 @@ def times(cotangent: Cotangent, factor: Any) -> Cotangent:
     return None if cotangent is None else cotangent * factor
 
 
-@op(wrt="x", attrs=("formula", "order", "attributes"), kind="elementwise")
+@builtin(wrt="x", attrs=("formula", "order", "attributes"), kind="elementwise")
 def _derivative(x: Array, formula: Formula, order: int, attributes: tuple[Any, ...] = ()) -> Array:
     """One derivative of an elementwise function. Its own derivative is the next.
 

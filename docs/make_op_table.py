@@ -4,9 +4,9 @@ from pathlib import Path
 
 import prim
 from prim.checking.samples import all_samples
-from prim.core import walker
 from prim.core.binding import Application
-from prim.core.primitive import call_of
+from prim.graph import walker
+from prim.graph.calls import call_of
 from prim.program.anatomy import applications
 
 INTRODUCTION = """\

@@ -13,9 +13,9 @@ import prim
 from prim.checking import derivatives
 from prim.checking.samples import all_samples
 from prim.checking.subject import Subject
-from prim.core import walker
 from prim.core.op import our_ops
-from prim.core.primitive import call_of
+from prim.graph import walker
+from prim.graph.calls import call_of
 from prim.program.decomposition import BASE_PRIMITIVES
 
 OPS = sorted(our_ops())

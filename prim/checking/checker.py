@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from prim.checking.assumptions import kind_rows, operator_rows
 from prim.checking.blame import blamed, ops_inside
 from prim.checking.precision import runs_in_float64
 from prim.checking.references import forward_rows, reverse_rows
@@ -21,7 +22,7 @@ from prim.checking.variants import (
     narrow_rows,
     transformed_rows,
 )
-from prim.core.compat import Settings
+from prim.graph.compat import Settings
 
 
 def check(
@@ -36,7 +37,8 @@ def check(
     """Check the derivatives of an op or any JAX function at `args`, up to `order`.
 
     The references are `jax.grad` of the same function with no rules, and central differences in
-    float64. If a comparison fails, each op inside f is checked at the values it was called with.
+    float64. An op's kind and the high-order operators are checked too. If a comparison fails, each
+    op inside f is checked at the values it was called with.
 
     Args:
         args: f's arguments, which may be pytrees. Their floats are differentiated.
@@ -89,6 +91,9 @@ def _rows(f: Subject, order: int, modes: Sequence[str], rtol: float | None, seed
             if sound:  # these are compared with reverse mode
                 rows += hessian_rows(trial) if "fwd" in modes and order > 1 else []
                 rows += transformed_rows(trial) + absent_rows(trial)
+            kinds = kind_rows(trial)
+            is_right = sound and not any(row.status == "failed" for row in rows)
+            rows += kinds + (operator_rows(trial) if is_right else [])
         rows += narrow_rows(trial) if sound else []
     return blamed(f.op, sorted(rows, key=lambda row: row.order))
 

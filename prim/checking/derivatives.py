@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from prim.checking.subject import Flat
-from prim.core import autodiff
-from prim.core.values import Mask, Values, compact, masked, selected
+from prim.graph import autodiff
+from prim.graph.types import Mask, Values
+from prim.graph.values import compact, masked, selected
 
 Arrays = Sequence[Any]
 

@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from prim.checking import derivatives
-from prim.checking.remedies import FOR_AN_INPUT, FOR_AN_OVERFLOW, remedy_for
+from prim.checking.remedies import FOR_AN_OVERFLOW, for_an_input, remedy_for
 from prim.checking.subject import Flat, Subject
-from prim.checking.suspects import Evidence, disarmed, find_suspects, users_jit_body
-from prim.core import jaxprs
-from prim.core.equations import differentiated_by, name_of
-from prim.core.values import Values
+from prim.checking.suspects import Evidence, disarmed, find_suspects, is_users_group
+from prim.graph import jaxprs, walker
+from prim.graph.equations import differentiated_by, name_of
+from prim.graph.types import Eqn, Jaxpr, Values
 
 Entry = tuple[int, ...]
 
@@ -81,7 +80,7 @@ def explain(f: Callable[..., Any], *args: Any, order: int = 1) -> Explanation:
         )
     subject = Subject(f, args, {})
     inputs = list(map(jnp.asarray, subject.inputs))
-    jaxpr = jaxprs.prune(jaxprs.inline(jax.make_jaxpr(subject)(inputs), users_jit_body))
+    jaxpr = walker.opened(jax.make_jaxpr(subject)(inputs), is_users_group)
     with jax.debug_nans(False), jax.debug_infs(False):
         for k in range(int(order) + 1):
             results = _derivative(partial(jaxprs.evaluate, jaxpr), inputs, k)
@@ -112,7 +111,7 @@ def _derivative(f: Flat, inputs: Values, order: int) -> Values:
 
 
 def _explained(
-    f: Subject, jaxpr: ClosedJaxpr, inputs: Values, order: int, results: Values
+    f: Subject, jaxpr: Jaxpr, inputs: Values, order: int, results: Values
 ) -> Explanation:
     matches_inputs = order > 0 and [r.shape for r in results] == [x.shape for x in inputs]
     name, entry = _first_fault(f.names, results if matches_inputs else inputs)
@@ -120,11 +119,11 @@ def _explained(
     suspects = find_suspects(jaxpr, inputs, order) or find_suspects(jaxpr, inputs, order, True)
     if not suspects:
         if given := _first_fault(f.names, inputs)[0]:
-            return failure(detail=f"{given} is not finite as given.", remedy=FOR_AN_INPUT)
+            return failure(detail=f"{given} is not finite as given.", remedy=for_an_input(jaxpr))
         detail = "No op is at fault: a constant is not finite, or a product of slopes overflows."
         return failure(detail=detail, remedy=FOR_AN_OVERFLOW)
 
-    def is_enough(eqn: JaxprEqn) -> bool:
+    def is_enough(eqn: Eqn) -> bool:
         return not _finite(_derivative(disarmed(jaxpr, set(suspects) - {eqn}), inputs, order))
 
     first = list(suspects)[:_MOST_SUSPECTS]
@@ -138,7 +137,7 @@ def _explained(
         detail = f"A high-order operator takes derivatives of {op} there."
     else:
         detail = _detail(op, suspects[eqn])
-    return failure(op, source, detail=detail, remedy=remedy_for(op))
+    return failure(op, source, detail=detail, remedy=remedy_for(eqn))
 
 
 def _first_fault(names: Sequence[str], arrays: Values) -> tuple[str | None, Entry | None]:

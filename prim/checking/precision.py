@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from prim.checking.subject import NEEDS_VALUES, Flat, Subject
-from prim.core import jaxprs
-from prim.core.dataflow import dependents, is_inexact
 from prim.core.errors import RuleError
+from prim.graph import walker
+from prim.graph.dataflow import dependents, is_inexact
 
 
 def widened(x: np.ndarray) -> np.ndarray:
@@ -24,7 +24,7 @@ def canonical(x: np.ndarray) -> np.ndarray:
 
 def coarsest_step(f: Flat, inputs: Sequence[Any]) -> float:
     """The machine epsilon of the least precise float that f computes from its inputs."""
-    jaxpr = jaxprs.inline(jax.make_jaxpr(f)(inputs))
+    jaxpr = walker.inline(jax.make_jaxpr(f)(inputs))
     avals = [var.aval for var in dependents(jaxpr, (True,) * len(inputs))]
     return max(float(jnp.finfo(aval.dtype).eps) for aval in avals if is_inexact(aval))
 

@@ -15,7 +15,7 @@ from prim.checking.differences import central
 from prim.checking.report import Mismatch, Row
 from prim.checking.subject import without_rules
 from prim.checking.trial import Trial, attempt, summary
-from prim.core.values import Values
+from prim.graph.types import Values
 
 _JAX, _DIFFERENCES = "jax.grad", "finite differences"
 _COARSEST = float(np.finfo(np.float32).eps)  # in half precision, differences tell nothing

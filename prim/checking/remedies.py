@@ -1,56 +1,94 @@
 """Why an op usually gives a NaN or an infinity, and what to do about it."""
 
-_DISCARDED = "If a where, an index or a mask discards that entry, prim.rewrite(f) mends this."
-_USUAL = f"{_DISCARDED} Otherwise keep its operands finite and inside its domain, or use float64."
+from prim.graph import traits, walker
+from prim.graph.bodies import bodies_of
+from prim.graph.equations import differentiated_by, name_of, traits_of
+from prim.graph.traits import Form, Singular
+from prim.graph.types import Eqn, Jaxpr
+from prim.rewriting.rewriter import SCOPE
 
-FOR_AN_INPUT = "Clean the input, or discard those entries with a where and use prim.rewrite(f)."
 FOR_AN_OVERFLOW = "Rescale f, or use float64."
 
-# The names of some ops -> their remedy.
+_DISCARDED = "If a where, an index or a mask discards that entry, prim.rewrite(f) mends this."
+
+# The cause, what rewriting can do for it, and what else helps. Of several, the first one counts.
 _REMEDIES = {
-    "sqrt rsqrt cbrt": (
-        f"Its slope is infinite at 0, and it is NaN below. {_DISCARDED} Otherwise add a small "
-        "number to its argument."
+    Singular.REPEATED: (
+        "It has repeated eigenvalues or singular values, where the vectors have no derivative.",
+        _DISCARDED,
+        "use traces and determinants of the matrix, or split the values with a small perturbation.",
     ),
-    "log log1p log2 xlogy logit": (
-        f"Its argument is at or past the edge of its domain. {_DISCARDED} Otherwise work in log "
-        "space, with log_softmax or logsumexp."
+    Singular.DETERMINANT: (
+        "The matrix is singular.",
+        "prim.rewrite(f) mends this.",
+        "use prim.det.",
     ),
-    "norm std hypot abs atan2": (
-        f"It has a kink at 0. {_DISCARDED} So it does for an even power of a norm. Otherwise "
-        "keep its argument away from 0."
+    Singular.MATRIX: (
+        "The matrix is singular, or not positive definite.",
+        _DISCARDED,
+        "add a small multiple of the identity.",
     ),
-    "div divide reciprocal integer_pow": (
-        f"It divides by 0, or by a number too small for the dtype. {_DISCARDED} Otherwise add a "
-        "small number to the divisor."
+    Singular.NO_LOGITS: (
+        "All its logits are -inf.",
+        "prim.rewrite(f) mends logsumexp and logaddexp, and a row of softmax that is discarded.",
+        "leave one entry unmasked.",
     ),
-    "pow": (
-        "Its base is 0 or negative. prim.rewrite(f) mends whole powers, and entries that are "
-        "discarded."
+    Singular.UNIT: (
+        "Its argument is at or past 1 or -1.",
+        _DISCARDED,
+        "clip it inside the domain, or use atan2 for an angle.",
     ),
-    "exp expm1 sinh cosh": (
-        f"It overflows. {_DISCARDED} Otherwise subtract the maximum first, or use softplus or "
-        "logsumexp."
+    Singular.ORIGIN: (
+        "It has a kink at 0.",
+        f"{_DISCARDED} So it does for an even power of a norm.",
+        "keep its argument away from 0.",
     ),
-    "asin acos atanh acosh erf_inv arcsin arccos arctanh arccosh": (
-        f"Its argument is at or past 1 or -1. {_DISCARDED} Otherwise clip it inside the domain, "
-        "or use atan2 for an angle."
+    Singular.LOGARITHM: (
+        "Its argument is at or past the edge of its domain.",
+        _DISCARDED,
+        "work in log space, with log_softmax or logsumexp.",
     ),
-    "eig eigh eigvalsh eigvals svd": (
-        "It has repeated eigenvalues or singular values, where the vectors have no derivative. "
-        "prim.rewrite cannot mend that: use traces and determinants of the matrix, or split the"
-        " values with a small perturbation."
+    Singular.ROOT: (
+        "Its slope is infinite at 0, and it is NaN below.",
+        _DISCARDED,
+        "add a small number to its argument.",
     ),
-    "det": ("The matrix is singular. prim.rewrite(f) mends this."),
-    "slogdet inv solve lu cholesky qr triangular_solve": (
-        "The matrix is singular, or not positive definite. Add a small multiple of the identity."
+    Singular.POWER: (
+        "Its base is 0 or negative.",
+        "prim.rewrite(f) mends whole powers, and entries that are discarded.",
+        "keep the base above 0.",
     ),
-    "logsumexp logsumexp_impl logaddexp softmax": (
-        "All its logits are -inf. prim.rewrite(f) mends logsumexp and logaddexp; for softmax, "
-        "leave one entry unmasked."
+    Singular.POLE: (
+        "It divides by 0, or by a number too small for the dtype.",
+        _DISCARDED,
+        "add a small number to the divisor.",
+    ),
+    Singular.OVERFLOW: (
+        "It overflows.",
+        _DISCARDED,
+        "subtract the maximum first, or use softplus or logsumexp.",
     ),
 }
+_USUAL = ("", _DISCARDED, "keep its operands finite and inside its domain, or use float64.")
 
 
-def remedy_for(name: str) -> str:
-    return next((text for names, text in _REMEDIES.items() if name in names.split()), _USUAL)
+def _is_rewritten(eqn: Eqn) -> bool:
+    return SCOPE in str(eqn.source_info.name_stack)
+
+
+def remedy_for(eqn: Eqn) -> str:
+    named = traits.OPS.get(differentiated_by(eqn) or name_of(eqn), traits.OPAQUE)
+    found = {named.singular, traits_of(eqn).singular}
+    if found.isdisjoint(_REMEDIES):
+        inside = (e for body in bodies_of(eqn) for e in walker.equations(body, Form))
+        found = {traits_of(inner).singular for inner in inside}
+    cause, rewriting, other = next((v for k, v in _REMEDIES.items() if k in found), _USUAL)
+    advice = (
+        other[0].upper() + other[1:] if _is_rewritten(eqn) else f"{rewriting} Otherwise {other}"
+    )
+    return f"{cause} {advice}".lstrip()
+
+
+def for_an_input(jaxpr: Jaxpr) -> str:
+    advice = "" if any(map(_is_rewritten, jaxpr.eqns)) else " and use prim.rewrite(f)"
+    return f"Clean the input, or discard those entries with a where{advice}."

@@ -7,14 +7,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
 
-from prim.core import dispatch, templates, walker
+from prim.core import dispatch
 from prim.core.definition import Definition
 from prim.core.op import Op, definition_of
-from prim.core.primitive import call_of
 from prim.core.signature import parameter_names
-from prim.core.values import Values, merge, selected
+from prim.graph import tracing, walker
+from prim.graph.calls import call_of
+from prim.graph.tracing import is_array
+from prim.graph.types import Eqn, Values
+from prim.graph.values import merge, selected
 
 Flat = Callable[[Sequence[Any]], Values]
 
@@ -23,7 +25,7 @@ NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 
 
 def is_float(leaf: Any) -> bool:
-    if templates.is_array(leaf):
+    if is_array(leaf):
         return jnp.issubdtype(leaf.dtype, jnp.inexact)
     return isinstance(leaf, (float, complex))
 
@@ -52,7 +54,7 @@ class Subject:
         owners = [list(named)[path[0].idx] for path, _ in paths]
         self._floats = [o in smooth and is_float(leaf) for o, leaf in zip(owners, self._leaves)]
         self._integers = [
-            owner not in fixed and templates.is_array(leaf) and not is_float(leaf)
+            owner not in fixed and is_array(leaf) and not is_float(leaf)
             for owner, leaf in zip(owners, self._leaves)
         ]
         names = [o + jax.tree_util.keystr(path[1:]) for o, (path, _) in zip(owners, paths)]
@@ -72,8 +74,8 @@ class Subject:
 def without_rules(f: Flat) -> Flat:
     """f with each op replaced by its `jax.numpy` body, for JAX to differentiate."""
 
-    def open_up(eqn: JaxprEqn, operands: Values) -> Values | None:
+    def open_up(eqn: Eqn, operands: Values) -> Values | None:
         call = call_of(eqn)
         return walker.walk(call.body(), operands, open_up) if call else None
 
-    return walker.transformed(f, open_up)
+    return tracing.transformed(f, open_up)

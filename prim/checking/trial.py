@@ -15,7 +15,7 @@ from prim.checking.precision import canonical, coarsest_step, widened
 from prim.checking.report import Row
 from prim.checking.subject import NEEDS_VALUES, Flat, Subject
 from prim.core.errors import RuleError
-from prim.core.values import Values
+from prim.graph.types import Values
 
 _SMALL = 10_000  # with fewer entries than this, compiling takes longer than running
 

@@ -15,7 +15,7 @@ from prim.checking.precision import canonical, retried
 from prim.checking.report import Row
 from prim.checking.subject import Flat, without_rules
 from prim.checking.trial import Trial, attempt
-from prim.core.values import Mask, Values
+from prim.graph.types import Mask, Values
 
 _REVERSE = "rev"
 

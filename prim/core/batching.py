@@ -14,17 +14,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, unmapped_aval
+from jax.extend.core import primitives, unmapped_aval
 from jax.interpreters import batching
 
-from prim.core import autodiff, compat, jaxprs
-from prim.core.compat import Aval
-from prim.core.dataflow import among, dependents, is_inexact, zero_test
 from prim.core.errors import RuleError
-from prim.core.jaxprs import Traced
-from prim.core.linearity import is_linear
-from prim.core.primitive import Call, call_of, memoized, op_p
-from prim.core.values import Mask, Values, masked, present, selected, spread
+from prim.core.primitive import BoundCall, memoized
+from prim.graph import autodiff, compat, jaxprs
+from prim.graph.calls import Call, call_of, op_p
+from prim.graph.dataflow import among, dependents, is_inexact, zero_test
+from prim.graph.linearity import is_linear
+from prim.graph.tracing import Traced
+from prim.graph.traits import Layout, primitive_traits
+from prim.graph.types import Aval, Eqn, Flat, Jaxpr, Literal, Mask, Values, Var
+from prim.graph.values import masked, present, selected, spread
 
 
 class Axis(NamedTuple):
@@ -40,21 +42,28 @@ class Axis(NamedTuple):
         return batching.broadcast(x, self.size, 0, self.mesh_axis)
 
 
-class Mapped(Call):
+class Mapped(BoundCall):
     """`inner` for each example. An operand is batched or shared; a result is batched or summed."""
 
-    def __init__(self, inner: Call, axis: Axis, batched: Mask, summed: Mask) -> None:
+    def __init__(self, inner: BoundCall, axis: Axis, batched: Mask, summed: Mask) -> None:
         self.inner, self.axis, self.batched, self.summed = inner, axis, batched, summed
         self.name, self.role, self.settings = inner.name, inner.role, inner.settings
-        self.effects = inner.effects
+        self.kind = None if any(summed) else inner.kind
+        self.is_ours, self.has_rule, self.effects = inner.is_ours, inner.has_rule, inner.effects
         self.in_avals = [axis.widen(a) if b else a for a, b in zip(inner.in_avals, batched)]
         self.out_avals = [a if s else axis.widen(a) for a, s in zip(inner.out_avals, summed)]
+
+    def mapping(self) -> tuple[Call, Mask, Mask]:
+        return self.inner, self.batched, self.summed
+
+    def attributes(self) -> dict[str, object]:
+        return self.inner.attributes()
 
     def differentiable(self) -> Mask:
         return self.inner.differentiable()
 
     @memoized
-    def body(self) -> ClosedJaxpr:
+    def body(self) -> Jaxpr:
         each = self.inner.body()
         mapped = lambda *xs: _map_jaxpr(each, self.axis, xs, self.batched, self.summed)
         return self.trace(mapped, self.in_avals).jaxpr
@@ -80,27 +89,20 @@ class Mapped(Call):
 
 
 @memoized
-def mapped(call: Call, axis: Axis, batched: Mask, summed: Mask) -> Mapped:
+def mapped(call: BoundCall, axis: Axis, batched: Mask, summed: Mask) -> Mapped:
     return Mapped(call, axis, batched, summed)
-
-
-def unmapped(call: Call) -> Call:
-    """The call on one example, under however many `vmap`s."""
-    while isinstance(call, Mapped):
-        call = call.inner
-    return call
 
 
 class _Step(NamedTuple):
     """One way of running an equation for all the examples."""
 
-    eqn: JaxprEqn
+    eqn: Eqn
     way: Callable[..., Values]
     takes_totals: Mask  # for each operand
     gives_totals: Mask  # for each result
 
 
-def _plan(jaxpr: ClosedJaxpr, varies: set[Var], summed: Sequence[bool]) -> list[_Step]:
+def _plan(jaxpr: Jaxpr, varies: set[Var], summed: Sequence[bool]) -> list[_Step]:
     """Works out, backwards, which values are needed example by example and which as a total."""
     need_each: set[Var] = set()
     need_total: set[Var] = set()
@@ -131,7 +133,7 @@ def _plan(jaxpr: ClosedJaxpr, varies: set[Var], summed: Sequence[bool]) -> list[
 
 
 def _map_jaxpr(
-    jaxpr: ClosedJaxpr,
+    jaxpr: Jaxpr,
     axis: Axis,
     args: Sequence[Any],
     batched: Sequence[bool],
@@ -149,7 +151,7 @@ def _map_jaxpr(
         return totals[atom] if atom in totals else _sum(values[atom])
 
     for eqn, way, takes_totals, gives_totals in _plan(jaxpr, varies, summed):
-        run = partial(_run, way, eqn, axis, among(eqn.invars, varies))
+        run: Flat = partial(_run, way, eqn, axis, among(eqn.invars, varies))
         if axis.mesh_axis is not None and way in (_contract, _scatter_all, _transposed_twice):
             run = compat.with_automatic_axes(run, [var.aval for var in eqn.outvars])
         results = run(*map(read, eqn.invars, takes_totals))
@@ -161,54 +163,56 @@ def _map_jaxpr(
     return [out if s or w else axis.repeat(out) for out, s, w in zip(outs, summed, wide)]
 
 
-def _run(way: Callable[..., Values], eqn: JaxprEqn, axis: Axis, moving: Mask, *xs: Any) -> Values:
+def _run(way: Callable[..., Values], eqn: Eqn, axis: Axis, moving: Mask, *xs: Any) -> Values:
     return way(eqn, axis, list(xs), moving)
 
 
-def _way_to_total(eqn: JaxprEqn, moving: Mask, zero: Mask) -> tuple[Any, Mask]:
+def _way_to_total(eqn: Eqn, moving: Mask, zero: Mask) -> tuple[Any, Mask]:
     """How to total an equation's results, and which operands that takes as totals themselves."""
-    name, none = eqn.primitive.name, (False,) * len(moving)
-    if name in ("add", "add_any", "sub"):
+    primitive, none = eqn.primitive, (False,) * len(moving)
+    if primitive in (lax.add_p, primitives.add_jaxvals_p, lax.sub_p):
         return _on_totals, (True, True)
     if is_linear(eqn, moving, zero):
         return _on_totals, moving
     if call_of(eqn):
         return _call, none
-    if name == "dot_general":
+    if primitive is lax.dot_general_p:
         return _contract, none
-    if name == "scatter-add" and moving[1]:
+    if primitive is lax.scatter_add_p and moving[1]:
         return _scatter_all, (not zero[0], False, False)
-    if name == "conv_general_dilated" or (name == "dynamic_update_slice" and zero[0] and moving[1]):
+    is_placement = primitive is lax.dynamic_update_slice_p and zero[0] and moving[1]
+    if is_placement or primitive is lax.conv_general_dilated_p:
         return _transposed_twice, none
     return _each_then_sum, none
 
 
-def _each(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+def _each(eqn: Eqn, axis: Axis, xs: Values, moving: Mask) -> Values:
     if not any(moving):
         return jaxprs.bind(eqn, xs)
     if call_of(eqn):
         return _call(eqn, axis, xs, moving, (False,) * len(eqn.outvars))
     in_axes = [0 if batched else None for batched in moving]
-    if axis.mesh_axis is not None and eqn.primitive.name.startswith(("gather", "scatter")):
+    is_indexed = eqn.primitive is lax.gather_p or primitive_traits(eqn).layout is Layout.WRITES
+    if axis.mesh_axis is not None and is_indexed:
         indexed = jax.vmap(lambda *xs: [eqn.primitive.bind(*xs, **eqn.params)], in_axes)
         return compat.with_automatic_axes(indexed, [axis.widen(eqn.outvars[0].aval)])(*xs)
     return jax.vmap(lambda xs: jaxprs.bind(eqn, xs), (in_axes,))(xs)
 
 
-def _each_then_sum(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+def _each_then_sum(eqn: Eqn, axis: Axis, xs: Values, moving: Mask) -> Values:
     results = _each(eqn, axis, xs, moving)
     return [_sum(r) if is_inexact(v.aval) else None for r, v in zip(results, eqn.outvars)]
 
 
-def _on_totals(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+def _on_totals(eqn: Eqn, axis: Axis, xs: Values, moving: Mask) -> Values:
     return jaxprs.bind(eqn, xs)
 
 
-def _call(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask, summed: Mask) -> Values:
+def _call(eqn: Eqn, axis: Axis, xs: Values, moving: Mask, summed: Mask) -> Values:
     return mapped(eqn.params["call"], axis, moving, summed)(*xs)
 
 
-def _contract(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+def _contract(eqn: Eqn, axis: Axis, xs: Values, moving: Mask) -> Values:
     """A sum of matrix products is one product that also contracts the examples."""
     contracted, paired = eqn.params["dimension_numbers"]
     numbers: Any = (tuple((0, *_shift(dims)) for dims in contracted), tuple(map(_shift, paired)))
@@ -216,7 +220,7 @@ def _contract(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
     return [lax.dot_general(xs[0], xs[1], numbers, **options)]
 
 
-def _scatter_all(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+def _scatter_all(eqn: Eqn, axis: Axis, xs: Values, moving: Mask) -> Values:
     """A sum of scatters is one scatter of all the examples' updates."""
     operand, indices, updates = xs
     numbers = eqn.params["dimension_numbers"]
@@ -228,7 +232,7 @@ def _scatter_all(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
     return [lax.scatter_add(operand, indices, updates, numbers, mode=eqn.params["mode"])]
 
 
-def _transposed_twice(eqn: JaxprEqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+def _transposed_twice(eqn: Eqn, axis: Axis, xs: Values, moving: Mask) -> Values:
     """For an equation linear in its second operand: a sum is the transpose of sharing."""
 
     def adjoint(xs: Values, shared: Any) -> Any:
@@ -252,12 +256,12 @@ def _times(x: Any, count: Any) -> Any:
     return lax.mul(x, jnp.asarray(count).astype(jax.typeof(x).dtype))
 
 
-def _batch(axis_data: Any, xs: Values, dims: Sequence[int | None], *, call: Call) -> Any:
+def _batch(axis_data: Any, xs: Values, dims: Sequence[int | None], *, call: BoundCall) -> Any:
     count = len(call.out_avals)
     if any(getattr(effect, "name", None) == axis_data.name for effect in call.effects):
         raise RuleError(
             f"{call.name} uses the vmap axis {axis_data.name!r}, but an op sees one example at a "
-            "time. Call the collective outside the op."
+            "time. BoundCall the collective outside the op."
         )
     if all(dim is None for dim in dims):
         return call(*xs), [None] * count

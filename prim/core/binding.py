@@ -12,19 +12,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import ClosedJaxpr
 
-from prim.core import autodiff, compat, jaxprs, results, templates
-from prim.core.compat import Aval, Settings
-from prim.core.dataflow import among, dependents, is_inexact
+from prim.core import results, templates
 from prim.core.definition import Definition
 from prim.core.errors import RuleError
-from prim.core.jaxprs import Traced
-from prim.core.primitive import Call, memoized
+from prim.core.primitive import BoundCall, memoized
 from prim.core.signature import Rule, cotangent_name
 from prim.core.tangent import Tangent
 from prim.core.templates import Template
-from prim.core.values import Mask, Values, compact, masked, present, selected, spread
+from prim.graph import autodiff, compat, tracing
+from prim.graph.compat import Settings
+from prim.graph.dataflow import among, dependents, is_inexact
+from prim.graph.tracing import Traced
+from prim.graph.types import Aval, Flat, Jaxpr, Mask, Values
+from prim.graph.values import compact, masked, present, selected, spread
 
 Key = tuple[str, int]  # one array: the name a rule knows it by, and its place in that pytree
 
@@ -68,18 +69,18 @@ class Site:
     def attributes(self) -> dict[str, Any]:
         return {name: templates.fill(self.templates[name], ()) for name in self.op.attrs}
 
-    def _trace_forward(self, avals: Sequence[Aval]) -> ClosedJaxpr:
+    def _trace_forward(self, avals: Sequence[Aval]) -> Jaxpr:
         try:
-            return jaxprs.trace(self._forward, avals).jaxpr
+            return tracing.trace(self._forward, avals).jaxpr
         except Exception:
             if not any(map(compat.is_split, avals)):
                 raise
         # JAX may have wanted an `out_sharding`, which ops do not take. Any other error comes again.
-        outs = jaxprs.trace(self._forward, list(map(compat.unsplit, avals))).jaxpr.out_avals
+        outs = tracing.trace(self._forward, list(map(compat.unsplit, avals))).jaxpr.out_avals
         forward = compat.with_automatic_axes(
             self._forward, [compat.split_like(a, avals) for a in outs]
         )
-        return jaxprs.trace(forward, avals).jaxpr
+        return tracing.trace(forward, avals).jaxpr
 
     def _forward(self, *arrays: Any) -> Values:
         outs: Values = []
@@ -105,7 +106,7 @@ class Site:
     def _rule_call(
         self, role: str, keys: tuple[Key, ...], wanted: tuple[Key, ...]
     ) -> "Application":
-        run = partial(self._run_rule, role, keys, wanted)
+        run: Flat = partial(self._run_rule, role, keys, wanted)
         if any(map(compat.is_split, self.avals.values())):
             run = compat.with_automatic_axes(run, [self.avals[key] for key in wanted])
         traced = self.forward.trace(run, [self.avals[key] for key in keys]).without_zeros()
@@ -152,7 +153,7 @@ class Site:
         return templates.fill(self.templates[name], arrays, keep_static=False)
 
 
-class Application(Call):
+class Application(BoundCall):
     """A call of an op, of its grad rule or of its double-grad rule."""
 
     def __init__(
@@ -161,7 +162,7 @@ class Application(Call):
         role: str,
         in_keys: Sequence[Key],
         out_keys: Sequence[Key],
-        body: ClosedJaxpr,
+        body: Jaxpr,
     ) -> None:
         op = site.op
         self.site, self.role, self.settings = site, role, site.settings
@@ -169,17 +170,22 @@ class Application(Call):
         self.in_keys, self.out_keys, self._body = in_keys, out_keys, body
         self.in_avals, self.out_avals, self.effects = body.in_avals, body.out_avals, body.effects
         self.backward_role = {"op": "grad", "grad": "double_grad"}.get(role, "")
-        self.backward: Rule | None = None
-        if op.kind != "composite":
-            self.backward = site.rules.get(self.backward_role)
+        # The rules of our own composites only give a name to the chain of their parts' rules.
+        is_chain = op.is_ours and op.kind == "composite"
+        self.backward: Rule | None = None if is_chain else site.rules.get(self.backward_role)
+        self.kind = op.kind if role == "op" else None
+        self.is_ours, self.has_rule = op.is_ours, self.backward is not None
         if any(isinstance(constant, jax.core.Tracer) for constant in body.consts):
             raise RuleError(
                 f"{self.name} closes over a value that JAX is tracing, which its rules cannot see. "
                 "Pass the value to the op as an input."
             )
 
-    def body(self) -> ClosedJaxpr:
+    def body(self) -> Jaxpr:
         return self._body
+
+    def attributes(self) -> dict[str, object]:
+        return self.site.attributes()
 
     @memoized
     def differentiable(self) -> Mask:

@@ -27,12 +27,12 @@ class Definition:
         attrs: str | Sequence[str],
         name: str | None,
         kind: str | None,
+        is_ours: bool,
     ) -> None:
-        self.function, self.kind = function, kind
+        self.function, self.kind, self.is_ours = function, kind, is_ours
         self.short_name = getattr(function, "__name__", name or type(function).__name__)
         self.qualified_name = getattr(function, "__qualname__", self.short_name)
         module = getattr(function, "__module__", None) or "__main__"
-        self.is_ours = module.startswith(("prim.", "composite_rules."))
         self.name = name or (self.short_name if self.is_ours else f"{module}.{self.qualified_name}")
         self.signature = Signature(self.name, function, wrt, attrs)
         self.wrt, self.attrs = self.signature.wrt, self.signature.attrs

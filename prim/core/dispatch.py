@@ -1,4 +1,4 @@
-"""Call an op: as one equation while JAX traces, and through a cached `jit` otherwise."""
+"""BoundCall an op: as one equation while JAX traces, and through a cached `jit` otherwise."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,11 +7,12 @@ from typing import Any
 
 import jax
 
-from prim.core import compat, templates
+from prim.core import templates
 from prim.core.binding import Site
-from prim.core.compat import Settings
 from prim.core.definition import Definition
 from prim.core.templates import Template
+from prim.graph import compat
+from prim.graph.compat import Settings
 
 _site = lru_cache(maxsize=8192)(Site)
 

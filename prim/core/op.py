@@ -95,7 +95,7 @@ def op(
         kind: what the high-order operators may assume. "linear": its derivative in `wrt` is
             constant. "bilinear": it is linear in each of its two `wrt` inputs. "elementwise": each
             entry of the result depends on the same entry of the broadcast inputs. "composite": it
-            is made of other ops, and their rules are its rules.
+            is made of other ops, and needs no rule of its own. `prim.check` verifies the kind.
 
     >>> import jax, jax.numpy as jnp, prim
     >>> @prim.op(wrt=("x",), attrs=("beta",))
@@ -107,20 +107,34 @@ def op(
     >>> print(jax.hessian(soft)(0.0))
     0.25
     """
-
-    def declare(function: Callable[..., Any]) -> Op:
-        if not callable(function):
-            raise RuleError(f"prim.op decorates a function, but got {function!r}. Name it: wrt=...")
-        new = Definition(function, wrt, attrs, name, kind)
-        taken = _registry.get(new.name)
-        if taken and definition_of(taken).is_ours and not new.is_ours:
-            raise RuleError(f"{new.name} is the name of one of prim's ops. Choose another name.")
-        declared = Op(new)
-        if not (new.is_ours and new.name.startswith("_")):
-            _registry[new.name] = declared
-        return declared
-
+    declare = functools.partial(_declare, wrt=wrt, attrs=attrs, name=name, kind=kind, is_ours=False)
     return declare if function is None else declare(function)
+
+
+def builtin(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    wrt: str | Sequence[str] | None = None,
+    attrs: str | Sequence[str] = (),
+    kind: str | None = None,
+) -> Any:
+    """`op`, for prim's own. The tools trust that its body agrees with its rules."""
+    declare = functools.partial(_declare, wrt=wrt, attrs=attrs, name=None, kind=kind, is_ours=True)
+    return declare if function is None else declare(function)
+
+
+def _declare(function: Callable[..., Any], **options: Any) -> Op:
+    if not callable(function):
+        raise RuleError(f"prim.op decorates a function, but got {function!r}. Name it: wrt=...")
+    new = Definition(function, **options)
+    taken = _registry.get(new.name)
+    if taken and definition_of(taken).is_ours and not new.is_ours:
+        raise RuleError(f"{new.name} is the name of one of prim's ops. Choose another name.")
+    declared = Op(new)
+    if not (new.is_ours and new.name.startswith("_")):
+        _registry[new.name] = declared
+    return declared
 
 
 def front(of: Op) -> Callable[[Function], Function]:

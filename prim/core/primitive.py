@@ -2,7 +2,7 @@
 
 `jax.custom_vjp` alone has no forward mode, and `scan` can drop a `custom_jvp` wrapper at order 2.
 An equation of our own primitive survives every transformation, with its name and its rules. Its
-only parameter is a `Call`, which knows its body and its derivatives. Each of those is traced
+only parameter is a `BoundCall`, which knows its body and its derivatives. Each of those is traced
 once, when first needed, and is made of further calls.
 """
 
@@ -11,15 +11,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from jax.extend.core import Effect
 from jax.interpreters import ad, mlir
 
-from prim.core import autodiff, jaxprs
-from prim.core.compat import Aval, Settings
-from prim.core.dataflow import is_inexact
-from prim.core.jaxprs import Traced
 from prim.core.products import bind_flattened
-from prim.core.values import Mask, Values, masked, present
+from prim.graph import autodiff, jaxprs, tracing, walker
+from prim.graph.calls import Call, call_of, op_p
+from prim.graph.compat import Settings
+from prim.graph.tracing import Traced
+from prim.graph.types import Aval, Flat, Jaxpr, Mask, Values
+from prim.graph.values import masked, present
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -37,15 +38,11 @@ def memoized(method: Method) -> Method:
     return lookup  # type: ignore[return-value]
 
 
-class Call:
-    """A named function of flat arrays of fixed types. By default its body is differentiated."""
+class BoundCall(Call):
+    """A call that JAX can bind, differentiate and lower. By default its body is differentiated."""
 
-    name: str
-    role: str  # "op", "grad", "double_grad", "tangent" or "region"
     settings: Settings
-    in_avals: Sequence[Aval]
-    out_avals: Sequence[Aval]
-    effects: Any = frozenset()
+    effects: frozenset[Effect] = frozenset()
 
     def __repr__(self) -> str:
         return self.name
@@ -53,25 +50,13 @@ class Call:
     def __call__(self, *xs: Any) -> Values:
         return op_p.bind(*xs, call=self)
 
-    def body(self) -> ClosedJaxpr:
-        """What the call computes, in JAX's primitives and other calls."""
-        raise NotImplementedError
-
     def evaluate(self, *xs: Any) -> Values:
         """Run the body in the call's place."""
         return jaxprs.evaluate(self.body(), xs)
 
-    def differentiable(self) -> Mask:
-        """The operands that the results have a derivative in. The others are constants."""
-        return tuple(map(is_inexact, self.in_avals))
-
-    def holds_floats_constant(self) -> bool:
-        """Whether it ignores a derivative that its body would pass on."""
-        return self.differentiable() != tuple(map(is_inexact, self.in_avals))
-
-    def trace(self, f: autodiff.Flat, avals: Sequence[Aval | None]) -> Traced:
+    def trace(self, f: Flat, avals: Sequence[Aval | None]) -> Traced:
         with self.settings.lenient().entered():
-            return jaxprs.trace(f, avals)
+            return tracing.trace(f, avals)
 
     @memoized
     def jvp(self, live: Mask) -> Traced:
@@ -106,7 +91,7 @@ class Call:
         """(the other operands, cotangents) -> the cotangents of the operands it is linear in."""
         return self.trace(*self.transposition(self, linear, seeded)).without_zeros()
 
-    def transposition(self, f: autodiff.Flat, linear: Mask, seeded: Mask) -> tuple[Any, Values]:
+    def transposition(self, f: Flat, linear: Mask, seeded: Mask) -> tuple[Any, Values]:
         """The transpose of f, which has this call's type, and the types of its operands."""
 
         def transpose(*args: Any) -> Values:  # a linear map has the same derivative everywhere
@@ -117,9 +102,8 @@ class Call:
         return transpose, [*known, *autodiff.tangent_avals(self.out_avals, seeded)]
 
     @memoized
-    def flat(self) -> ClosedJaxpr:
-        """The body in JAX's primitives alone."""
-        return jaxprs.prune(jaxprs.inline(self.body(), _flat_body))
+    def flat(self) -> Jaxpr:
+        return walker.opened(self.body(), lambda eqn: call_of(eqn) is not None)
 
     def run(self, *xs: Any) -> Values:
         with self.settings.entered():
@@ -130,17 +114,7 @@ class Call:
         return jax.jit(self.run)
 
 
-def call_of(eqn: JaxprEqn) -> Call | None:
-    """The call that an equation stands for, if it is one of ours."""
-    return eqn.params["call"] if eqn.primitive is op_p else None
-
-
-def _flat_body(eqn: JaxprEqn) -> ClosedJaxpr | None:
-    call = call_of(eqn)
-    return call.flat() if call else None
-
-
-def _jvp(xs: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Values, Values]:
+def _jvp(xs: Sequence[Any], tangents: Sequence[Any], *, call: BoundCall) -> tuple[Values, Values]:
     live = [smooth and type(t) is not ad.Zero for t, smooth in zip(tangents, call.differentiable())]
     if any(live):
         outs, moved = call.push_forward(xs, masked(tangents, live))
@@ -150,15 +124,13 @@ def _jvp(xs: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tuple[Val
     return outs, [zero(out) if t is None else t for out, t in zip(outs, moved)]
 
 
-def _transpose(cotangents: Sequence[Any], *xs: Any, call: Call) -> Values:
+def _transpose(cotangents: Sequence[Any], *xs: Any, call: BoundCall) -> Values:
     seeded = tuple(type(cotangent) is not ad.Zero for cotangent in cotangents)
     if not any(seeded):
         return [None] * len(xs)
     return call.transpose(tuple(map(ad.is_undefined_primal, xs)), seeded)(*xs, *cotangents)
 
 
-op_p = Primitive("prim")
-op_p.multiple_results = True
 op_p.def_impl(lambda *xs, call: call.compiled()(*xs))
 op_p.def_effectful_abstract_eval(lambda *_, call: (list(call.out_avals), call.effects))
 mlir.register_lowering(op_p, mlir.lower_fun(lambda *xs, call: call.run(*xs), multiple_results=True))

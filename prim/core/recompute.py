@@ -6,29 +6,25 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr
-
-from prim.core import autodiff
-from prim.core.compat import Settings
-from prim.core.jaxprs import Traced
-from prim.core.primitive import Call, memoized
-from prim.core.values import Mask, Values, compact, narrowed, present, spread
-
-# The name of a custom JVP of ours that only saves work, so that its function may be opened.
-SHORTCUT = "prim_shortcut"
+from prim.core.primitive import BoundCall, memoized
+from prim.graph import autodiff
+from prim.graph.compat import Settings
+from prim.graph.tracing import Traced
+from prim.graph.types import Flat, Jaxpr, Mask, Values
+from prim.graph.values import compact, narrowed, present, spread
 
 
-class Recomputed(Call):
+class Recomputed(BoundCall):
     name, role = "recomputed", "region"
 
-    def __init__(self, body: ClosedJaxpr, settings: Settings) -> None:
+    def __init__(self, body: Jaxpr, settings: Settings) -> None:
         self._body, self.settings = body, settings
         self.in_avals, self.out_avals, self.effects = body.in_avals, body.out_avals, body.effects
 
-    def body(self) -> ClosedJaxpr:
+    def body(self) -> Jaxpr:
         return self._body
 
-    def _as_one_call(self, f: autodiff.Flat, avals: Values, kind: Any = None) -> Traced:
+    def _as_one_call(self, f: Flat, avals: Values, kind: Any = None) -> Traced:
         inner = self.trace(f, avals).without_zeros()
         call = kind(inner) if kind else Recomputed(inner.jaxpr, self.settings)
         return self.trace(lambda *args: spread(call(*compact(args)), inner.outputs), avals)

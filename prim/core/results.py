@@ -6,12 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from prim.core import compat, templates
-from prim.core.compat import Aval
+from prim.core import templates
 from prim.core.errors import RuleError, listing
 from prim.core.templates import Template
-
-Shape = tuple[int, ...]
+from prim.graph import compat
+from prim.graph.types import Aval, Shape
 
 
 def broadcasts(shape: Shape, to: Shape) -> bool:

@@ -1,29 +1,26 @@
 """Forward mode for a call that has only a backward rule."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from jax.extend.core import ClosedJaxpr
-
-from prim.core import autodiff
 from prim.core.errors import RuleError
-from prim.core.jaxprs import Traced
-from prim.core.primitive import Call, memoized
-from prim.core.values import Mask, Values, add_all, compact, masked, narrowed, selected, spread
+from prim.core.primitive import BoundCall, memoized
+from prim.graph import autodiff
+from prim.graph.tracing import Traced
+from prim.graph.types import Jaxpr, Mask, Values
+from prim.graph.values import add_all, compact, masked, narrowed, selected, spread
 
-if TYPE_CHECKING:
-    from prim.core.binding import Application
 
-
-class Tangent(Call):
+class Tangent(BoundCall):
     """The linear map (residuals, tangents of the live operands) -> tangents of the moving results.
 
     Reverse mode transposes it, which runs the rule. Forward mode evaluates it, which transposes
     the rule in its cotangent: for an op, that is the `out_grad` result of its double-grad rule.
+    `of` is the `Application` that it is the tangent of.
     """
 
     role = "tangent"
 
-    def __init__(self, of: "Application", live: Mask, moving: Mask) -> None:
+    def __init__(self, of: Any, live: Mask, moving: Mask) -> None:
         self.of, self.live, self.moving, self.kept = of, live, moving, of.kept(live)
         self.name, self.settings = f"{of.name}_jvp", of.settings
         residuals = selected([*of.in_avals, *of.out_avals], self.kept)
@@ -44,7 +41,7 @@ class Tangent(Call):
         return Traced(pullback.jaxpr, inputs, outputs)
 
     @memoized
-    def body(self) -> ClosedJaxpr:
+    def body(self) -> Jaxpr:
         pullback = self.of.pullback(self.live, self.moving)
 
         def transposed(*args: Any) -> Values:

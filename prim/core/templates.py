@@ -18,11 +18,6 @@ class NotStatic(Exception):
     """A value that has to be known while tracing is a tracer, or cannot be hashed."""
 
 
-def is_array(leaf: Any) -> bool:
-    """Whether a leaf is an array or a NumPy scalar. A Python number is neither."""
-    return isinstance(leaf, (jax.Array, np.ndarray, np.number, np.bool_))
-
-
 def is_dynamic(leaf: Any) -> bool:
     """Whether a leaf is traced: an array or a number, but not an enum or the like."""
     kind: Any = type(leaf)

@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn
 
-from prim.core import walker
-from prim.core.batching import unmapped
-from prim.core.equations import attributes_of, is_our_op
 from prim.core.errors import describe
-from prim.core.op import op
-from prim.core.primitive import Call, call_of, memoized
-from prim.core.values import Values
+from prim.core.op import builtin
+from prim.graph import autodiff, bodies, jaxprs, tracing, walker
+from prim.graph.dataflow import uses_references
+from prim.graph.equations import our_op
+from prim.graph.ties import has_own_rule
+from prim.graph.traits import Form
+from prim.graph.types import Eqn, Jaxpr, Value, Values
 from prim.ops._arguments import is_traced
 
 READ = "Pass fill_value= to read that value there."
@@ -71,7 +71,7 @@ def from_front(index: Any, size: Any) -> Any:
     return index
 
 
-@op(wrt=(), attrs="limit")
+@builtin(wrt=(), attrs="limit")
 def _in_range(index: Array, limit: tuple[str, str, int, str]) -> Array:
     """The identity. It marks, for `with_bounds_checks`, an index that ought to be in range."""
     return index
@@ -93,14 +93,30 @@ def _raise_if_outside(index: np.ndarray, op: str, name: str, size: int, remedy: 
         )
 
 
-def _limit(eqn: JaxprEqn) -> Any:
+def _limit(eqn: Eqn) -> Any:
     """What an equation checks its operand against, if it is `_in_range`."""
-    return attributes_of(eqn)["limit"] if is_our_op(eqn, _in_range.name) else None
+    return eqn.params["call"].attributes()["limit"] if our_op(eqn) == _in_range.name else None
 
 
-@memoized
-def _has_indices(call: Call) -> bool:
-    return any(map(_limit, walker.equations(unmapped(call).body(), into_calls=True)))
+def _has_indices(jaxpr: Jaxpr) -> bool:
+    return any(map(_limit, walker.equations(jaxpr, Form)))
+
+
+@bodies.once_for_each_body
+def _hides_indices(eqn: Eqn) -> bool:
+    return _has_indices(bodies.bodies_of(eqn)[0])
+
+
+def _when_differentiated(action: Callable[[Values], object], xs: Values) -> Values:
+    """The identity. Its derivative first runs the action on the values."""
+    identity = jax.custom_jvp(lambda xs: xs)
+
+    @functools.partial(identity.defjvp, symbolic_zeros=True)
+    def _(primals: tuple[Values], tangents: tuple[Values]) -> tuple[Values, Values]:
+        action(jax.lax.stop_gradient(primals[0]))
+        return primals[0], tangents[0]
+
+    return identity(xs)
 
 
 def with_bounds_checks(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -129,16 +145,30 @@ def with_bounds_checks(f: Callable[..., Any]) -> Callable[..., Any]:
                     raise
                 errors.append(error)
 
-        def add_check(eqn: JaxprEqn, operands: Values) -> Sequence[Any] | None:
-            call = call_of(eqn)
-            if limit := _limit(eqn):
-                jax.debug.callback(functools.partial(inspect, limit), *operands)
-            elif call and call.role == "op" and _has_indices(call):
-                # The op itself stays, so that it keeps its rules. This copy only feeds the checks.
-                walker.walk(call.body(), jax.lax.stop_gradient(operands), add_check)
-            return None
+        def check_rule(eqn: Eqn, xs: Values) -> None:
+            rule = autodiff.rule_of(eqn)
+            if _has_indices(rule):
+                walker.walk(
+                    rule, xs + list(map(autodiff.zeros, rule.in_avals[len(xs) :])), in_a_copy
+                )
 
-        result = walker.transformed(f, add_check)(*args, **kwargs)
+        def in_a_copy(eqn: Eqn, xs: Values) -> Sequence[Value] | None:
+            """The function itself stays, and keeps its rules. A copy only feeds the checks."""
+            if limit := _limit(eqn):
+                jax.debug.callback(functools.partial(inspect, limit), *xs)
+            elif bodies.form_of(eqn) in (Form.CUSTOM, Form.CALL) and _hides_indices(eqn):
+                return walker.walk(bodies.bodies_of(eqn)[0], xs, in_a_copy)
+            return None if eqn.outvars else []
+
+        def add_check(eqn: Eqn, xs: Values) -> Sequence[Value] | None:
+            if bodies.form_of(eqn) not in (Form.CUSTOM, Form.CALL):
+                return None
+            in_a_copy(eqn, jax.lax.stop_gradient(xs))
+            if has_own_rule(eqn) and not our_op(eqn) and not uses_references(eqn):
+                xs = _when_differentiated(functools.partial(check_rule, eqn), xs)
+            return jaxprs.bind(eqn, xs)
+
+        result = tracing.transformed(f, add_check)(*args, **kwargs)
         jax.effects_barrier()
         returned = True
         if errors:

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core import compat
-from prim.core.op import op
+from prim.core.op import builtin
+from prim.graph import compat
 from prim.ops._arguments import common_shape, some_axes
 from prim.ops._precision import require_real, rounded, wide, widened
 from prim.ops.arithmetic import multiply
@@ -69,7 +69,7 @@ def _gated(x: Array, gate: Array) -> Array:
     return jnp.where(x.real < -SATURATED, -SATURATED, x) * gate
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def relu(x: Array) -> Array:
     """`max(x, 0)`. The derivative at 0 is 0.
 
@@ -81,7 +81,7 @@ def relu(x: Array) -> Array:
     return jnp.where(x <= 0, 0, x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def relu6(x: Array) -> Array:
     """`min(max(x, 0), 6)`. The derivative at 0 and at 6 is 0.
 
@@ -93,7 +93,7 @@ def relu6(x: Array) -> Array:
     return jnp.where(x <= 0, 0, jnp.where(x >= 6, 6, x))
 
 
-@op(wrt="x", attrs="negative_slope", kind="elementwise")
+@builtin(wrt="x", attrs="negative_slope", kind="elementwise")
 def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
     """x where `x >= 0`, and `negative_slope * x` elsewhere. The derivative at 0 is 1.
 
@@ -106,7 +106,7 @@ def leaky_relu(x: Array, negative_slope: float = 0.01) -> Array:
     return jnp.where(y >= 0, y, float(negative_slope) * y)
 
 
-@op(wrt="x", attrs="alpha", kind="elementwise")
+@builtin(wrt="x", attrs="alpha", kind="elementwise")
 def elu(x: Array, alpha: float = 1.0) -> Array:
     """x where `x > 0`, and `alpha * (exp(x) - 1)` elsewhere. At 0 the derivatives are alpha.
 
@@ -119,7 +119,7 @@ def elu(x: Array, alpha: float = 1.0) -> Array:
     return rounded(jnp.where(y > 0, y, float(alpha) * jnp.expm1(jnp.where(y > 0, 0, y))), x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def sigmoid(x: Array) -> Array:
     """`1 / (1 + exp(-x))`.
 
@@ -130,7 +130,7 @@ def sigmoid(x: Array) -> Array:
     return rounded(_sigmoid(wide(x)), x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def log_sigmoid(x: Array) -> Array:
     """`log(sigmoid(x))`, which is `-log(1 + exp(-x))`.
 
@@ -150,7 +150,7 @@ def _complex_softplus(z: Array) -> Array:
     return lax.complex(out.real, out.imag - math.tau * jnp.round(out.imag / math.tau))
 
 
-@op(wrt="x", attrs=("beta", "threshold"), kind="elementwise")
+@builtin(wrt="x", attrs=("beta", "threshold"), kind="elementwise")
 def softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
     """`log(1 + exp(beta * x)) / beta`, but exactly x where `beta * x > threshold`.
 
@@ -171,7 +171,7 @@ def softplus(x: Array, beta: float = 1, threshold: float = 20) -> Array:
     return rounded(out if threshold == math.inf else jnp.where(z.real > threshold, y, out), x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def silu(x: Array) -> Array:
     """`x * sigmoid(x)`.
 
@@ -183,7 +183,7 @@ def silu(x: Array) -> Array:
     return rounded(_gated(y, _sigmoid(y)), x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def swish(x: Array) -> Array:
     """`x * sigmoid(x)`: another name for `silu`.
 
@@ -216,7 +216,7 @@ def _normal_cdf(x: Array) -> Array:
     return 0.5 * lax.erfc(_erfc_argument(x))
 
 
-@op(wrt="x", attrs="approximate", kind="elementwise")
+@builtin(wrt="x", attrs="approximate", kind="elementwise")
 def gelu(x: Array, approximate: bool | str = False) -> Array:
     """`x * Phi(x)`, where Phi is the standard normal distribution function.
 
@@ -245,7 +245,7 @@ def _mish_parts(x: Array) -> tuple[Array, Array, Array]:
     return e, reciprocal, numerator * reciprocal
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def mish(x: Array) -> Array:
     """`x * tanh(softplus(x))`.
 
@@ -262,7 +262,7 @@ def _softsign_side(x: Array) -> Array:
     return jnp.sign(x if compat.soft_sign_is_straight_at_0() else jnp.where(x == 0, 1, x))
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def softsign(x: Array) -> Array:
     """`x / (1 + abs(x))`. At 0 the derivatives are those of `jax.nn.soft_sign`.
 
@@ -281,7 +281,7 @@ def _on_ramp(x: Array, slope: float, offset: float) -> Array:
     return (rise > -float(offset)) & (rise < 1 - float(offset))
 
 
-@op(wrt="x", attrs=("slope", "offset"), kind="elementwise")
+@builtin(wrt="x", attrs=("slope", "offset"), kind="elementwise")
 def hardsigmoid(x: Array, slope: float = 0.1666667, offset: float = 0.5) -> Array:
     """`clip(slope * x + offset, 0, 1)`. The derivative at both corners is 0.
 
@@ -294,7 +294,7 @@ def hardsigmoid(x: Array, slope: float = 0.1666667, offset: float = 0.5) -> Arra
     return rounded(jnp.where(_on_ramp(x, slope, offset), line, jnp.round(jnp.clip(line, 0, 1))), x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def hardswish(x: Array) -> Array:
     """`x * relu6(x + 3) / 6`. At -3 and 3 the derivatives are those of the straight parts.
 
@@ -307,7 +307,7 @@ def hardswish(x: Array) -> Array:
     return rounded(jnp.where(y <= -3, 0, jnp.where(y >= 3, y, y * (y + 3) * (1 / 6))), x)
 
 
-@op(kind="composite")
+@builtin(kind="composite")
 def swiglu(x: Array, y: Array | None = None) -> Array:
     """`silu(x) * y`, broadcast. Without y, they are the two halves of x's last axis.
 
@@ -327,7 +327,7 @@ def swiglu(x: Array, y: Array | None = None) -> Array:
     return rounded(multiply(silu(gate), value), x, y)
 
 
-@op(wrt="x", attrs=("p", "axis", "training", "inplace", "mode"), kind="composite")
+@builtin(wrt="x", attrs=("p", "axis", "training", "inplace", "mode"), kind="composite")
 def dropout(
     x: Array,
     p: float = 0.5,

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from prim.core.errors import describe
-from prim.core.op import front, op
+from prim.core.op import builtin, front
 from prim.ops._arguments import common_shape, is_traced
 from prim.ops._precision import require_real, rounded_once
 
@@ -40,7 +40,7 @@ __all__ = [
 ]
 
 
-@op(attrs="alpha", kind="linear")
+@builtin(attrs="alpha", kind="linear")
 def add(x: Array, y: Array, *, alpha: Any = 1) -> Array:
     """`x + alpha * y`, broadcast.
 
@@ -52,7 +52,7 @@ def add(x: Array, y: Array, *, alpha: Any = 1) -> Array:
     return x + (y if alpha == 1 else alpha * y)
 
 
-@op(attrs="alpha", kind="linear")
+@builtin(attrs="alpha", kind="linear")
 def subtract(x: Array, y: Array, *, alpha: Any = 1) -> Array:
     """`x - alpha * y`, broadcast.
 
@@ -64,7 +64,7 @@ def subtract(x: Array, y: Array, *, alpha: Any = 1) -> Array:
     return x - (y if alpha == 1 else alpha * y)
 
 
-@op(kind="linear")
+@builtin(kind="linear")
 def add_n(inputs: Sequence[Array]) -> Array:
     """The sum of one or more arrays of one shape.
 
@@ -81,7 +81,7 @@ def add_n(inputs: Sequence[Array]) -> Array:
     return sum(terms[1:], terms[0])
 
 
-@op(kind="bilinear")
+@builtin(kind="bilinear")
 def multiply(x: Array, y: Array) -> Array:
     """`x * y`, broadcast.
 
@@ -100,7 +100,7 @@ def _as_dtype_of(x: Array, factor: Any) -> Any:
     return int(factor) if isinstance(factor, float) and factor.is_integer() else factor
 
 
-@op(wrt="x", attrs=("scale", "bias", "bias_after_scale"), kind="linear")
+@builtin(wrt="x", attrs=("scale", "bias", "bias_after_scale"), kind="linear")
 def scale(x: Array, scale: Any = 1.0, bias: Any = 0.0, bias_after_scale: bool = True) -> Array:
     """`scale * x + bias`, or `scale * (x + bias)` if not `bias_after_scale`, in x's dtype.
 
@@ -123,7 +123,7 @@ def _scale(run: Callable[..., Any], x: Any, scale: Any, bias: Any, after: Any) -
         return out.astype(jnp.result_type(x))
 
 
-@op(wrt="x", attrs="value", kind="linear")
+@builtin(wrt="x", attrs="value", kind="linear")
 def increment(x: Array, value: Any = 1.0) -> Array:
     """`x + value`, in x's dtype.
 
@@ -140,7 +140,7 @@ def _increment(run: Callable[..., Any], x: Any, value: Any) -> Any:
     return run(x, value) if np.isscalar(value) else scale(x, 1, value)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def sqrt(x: Array) -> Array:
     """The square root.
 
@@ -151,7 +151,7 @@ def sqrt(x: Array) -> Array:
     return jnp.sqrt(x)
 
 
-@op(attrs="rounding_mode", kind="elementwise")
+@builtin(attrs="rounding_mode", kind="elementwise")
 def divide(x: Array, y: Array, *, rounding_mode: str | None = None) -> Array:
     """`x / y`, broadcast. Integers give floats.
 
@@ -183,7 +183,7 @@ class Whole:
     value: int
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def pow(x: Array, y: Array) -> Array:
     """`x ** y`, broadcast. At x = 0, a whole power has the derivatives of its polynomial.
 
@@ -202,7 +202,7 @@ def _pow(run: Callable[..., Any], x: Any, y: Any) -> Any:
     return run(x, Whole(y) if type(y) is int else y)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def reciprocal(x: Array) -> Array:
     """`1 / x`.
 
@@ -213,7 +213,7 @@ def reciprocal(x: Array) -> Array:
     return jnp.reciprocal(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def square(x: Array) -> Array:
     """`x * x`.
 
@@ -224,7 +224,7 @@ def square(x: Array) -> Array:
     return jnp.square(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def rsqrt(x: Array) -> Array:
     """`1 / sqrt(x)`.
 
@@ -235,7 +235,7 @@ def rsqrt(x: Array) -> Array:
     return rounded_once(jax.lax.rsqrt, x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def abs(x: Array) -> Array:
     """The absolute value. Its derivative at 0 is 1 for real x, and 0 for complex x.
 
@@ -246,7 +246,7 @@ def abs(x: Array) -> Array:
     return jnp.abs(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def sign(x: Array) -> Array:
     """`x / abs(x)`, and 0 at 0. Its derivative is zero for real x.
 
@@ -265,7 +265,7 @@ def _sign(run: Callable[..., Any], x: Any) -> Any:
     return jnp.where(x == 0, 0, divide(safe, abs(safe).astype(safe.dtype)))
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def maximum(x: Array, y: Array) -> Array:
     """The larger of x and y, broadcast. NaN wins, and a tie shares the gradient equally.
 
@@ -277,7 +277,7 @@ def maximum(x: Array, y: Array) -> Array:
     return jnp.maximum(x, y)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def minimum(x: Array, y: Array) -> Array:
     """The smaller of x and y, broadcast. NaN wins, and a tie shares the gradient equally.
 
@@ -289,7 +289,7 @@ def minimum(x: Array, y: Array) -> Array:
     return jnp.minimum(x, y)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def fmax(x: Array, y: Array) -> Array:
     """The larger of x and y, broadcast. NaN loses, and a tie gives y the gradient.
 
@@ -301,7 +301,7 @@ def fmax(x: Array, y: Array) -> Array:
     return jnp.fmax(x, y)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def fmin(x: Array, y: Array) -> Array:
     """The smaller of x and y, broadcast. NaN loses, and a tie gives y the gradient.
 
@@ -313,7 +313,7 @@ def fmin(x: Array, y: Array) -> Array:
     return jnp.fmin(x, y)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def clip(x: Array, min: Array | None = None, max: Array | None = None) -> Array:
     """`minimum(maximum(x, min), max)`, broadcast. On a bound, x and it share the gradient.
 
@@ -334,7 +334,7 @@ def _clip(run: Callable[..., Any], x: Any, min: Any, max: Any) -> Any:
     return run(x, min, max)
 
 
-@op(kind="composite")
+@builtin(kind="composite")
 def lerp(x: Array, y: Array, weight: Array) -> Array:
     """`x + weight * (y - x)`, broadcast.
 
@@ -346,7 +346,7 @@ def lerp(x: Array, y: Array, weight: Array) -> Array:
     return x + multiply(weight, y - x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def hypot(x: Array, y: Array) -> Array:
     """`sqrt(x ** 2 + y ** 2)`, broadcast, with no overflow on the way.
 
@@ -361,7 +361,7 @@ def hypot(x: Array, y: Array) -> Array:
     return jnp.hypot(x, y)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def logaddexp(x: Array, y: Array) -> Array:
     """`log(exp(x) + exp(y))`, broadcast. Equal infinities share the gradient equally.
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from prim.core.errors import describe
-from prim.core.op import front, op
+from prim.core.op import builtin, front
 from prim.ops._arguments import is_traced, one_axis
 from prim.ops._bounds import position
 from prim.ops._precision import require_real, rounded, widened
@@ -60,7 +60,7 @@ def _padded(x: Array, counted: Array) -> Array:
     return jnp.maximum(x, jnp.where(counted, -jnp.inf, 0))
 
 
-@op(wrt="x", attrs="axis")
+@builtin(wrt="x", attrs="axis")
 def _surprisal(x: Array, index: Array, counted: Array, axis: int) -> Array:
     """`-log_softmax(x)` at the index. It means nothing for samples that are not counted."""
     return 0.0 - _picked(log_softmax(_padded(x, counted), axis), index, axis)
@@ -112,7 +112,7 @@ def _soft_terms(
     return loss, jnp.sum(multiply(label, by_class), axis, keepdims=True)
 
 
-@op(
+@builtin(
     attrs=("ignore_index", "reduction", "soft_label", "axis", "use_softmax", "label_smoothing"),
     kind="composite",
 )

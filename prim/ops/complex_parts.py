@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core.op import op
+from prim.core.op import builtin
 from prim.ops._arguments import common_shape
 from prim.ops._precision import require_real, rounded_once
 from prim.ops.elementary import atan2
@@ -14,7 +14,7 @@ from prim.ops.rounding import heaviside
 __all__ = ["angle", "complex", "conj", "imag", "real"]
 
 
-@op(kind="linear")
+@builtin(kind="linear")
 def complex(real: Array, imag: Array) -> Array:
     """`real + 1j * imag`, broadcast. Half precision gives complex64.
 
@@ -28,7 +28,7 @@ def complex(real: Array, imag: Array) -> Array:
     return lax.complex(*jnp.broadcast_arrays(real.astype(dtype), imag.astype(dtype)))
 
 
-@op(kind="linear")
+@builtin(kind="linear")
 def real(x: Array) -> Array:
     """The real part.
 
@@ -39,7 +39,7 @@ def real(x: Array) -> Array:
     return jnp.real(x)
 
 
-@op(kind="linear")
+@builtin(kind="linear")
 def imag(x: Array) -> Array:
     """The imaginary part, which is 0 for real x.
 
@@ -50,7 +50,7 @@ def imag(x: Array) -> Array:
     return jnp.imag(x)
 
 
-@op(kind="linear")
+@builtin(kind="linear")
 def conj(x: Array) -> Array:
     """The complex conjugate.
 
@@ -61,7 +61,7 @@ def conj(x: Array) -> Array:
     return jnp.conj(x)
 
 
-@op(kind="composite")
+@builtin(kind="composite")
 def angle(x: Array) -> Array:
     """`atan2(imag(x), real(x))`. For real x it is pi where x < 0 and 0 elsewhere.
 

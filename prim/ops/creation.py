@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prim.core.op import front, op
+from prim.core.op import builtin, front
 from prim.core.results import broadcasts, unbroadcast
 from prim.core.signature import as_array
 from prim.ops._arguments import integer
@@ -16,7 +16,7 @@ from prim.ops.shape import converted
 __all__ = ["assign", "eye", "full_like", "meshgrid", "numel", "reduce_as"]
 
 
-@op(wrt="x", kind="linear")
+@builtin(wrt="x", kind="linear")
 def assign(x: Array) -> Array:
     """x as a JAX array. Arrays cannot be changed, so there is no `output` to copy into.
 
@@ -27,7 +27,7 @@ def assign(x: Array) -> Array:
     return x
 
 
-@op(wrt="fill_value", attrs="dtype", kind="linear")
+@builtin(wrt="fill_value", attrs="dtype", kind="linear")
 def full_like(x: Array, fill_value: Array, dtype: Any = None) -> Array:
     """An array of x's shape, and by default its dtype, that holds `fill_value` everywhere.
 
@@ -45,7 +45,7 @@ def full_like(x: Array, fill_value: Array, dtype: Any = None) -> Array:
     return jnp.full_like(x, converted(fill_value, x.dtype if dtype is None else dtype), dtype)
 
 
-@op(wrt="x", kind="linear")
+@builtin(wrt="x", kind="linear")
 def reduce_as(x: Array, target: Array) -> Array:
     """x summed down to the shape of `target`: the transpose of broadcasting.
 
@@ -68,7 +68,7 @@ def grid_axes(count: int, indexing: str | None) -> list[int]:
     return [1, 0, *range(2, count)] if indexing == "xy" and count > 1 else list(range(count))
 
 
-@op(wrt="args", attrs="indexing", kind="linear")
+@builtin(wrt="args", attrs="indexing", kind="linear")
 def meshgrid(*args: Any, indexing: str | None = "ij") -> list[Array]:
     """One grid for each vector: `out[k][i0, i1, ...] = args[k][ik]`.
 
@@ -96,7 +96,7 @@ def _meshgrid(run: Run, args: Any, indexing: Any) -> Any:
     return run(tuple(map(as_array, args)), indexing)
 
 
-@op(wrt=(), attrs=("num_rows", "num_columns", "dtype"))
+@builtin(wrt=(), attrs=("num_rows", "num_columns", "dtype"))
 def eye(num_rows: int, num_columns: int | None = None, dtype: Any = None) -> Array:
     """A matrix with ones on its diagonal, by default square and of floats. It has no derivative.
 
@@ -114,7 +114,7 @@ def eye(num_rows: int, num_columns: int | None = None, dtype: Any = None) -> Arr
     return jnp.eye(rows, columns, dtype=dtype)
 
 
-@op(wrt=())
+@builtin(wrt=())
 def numel(x: Array) -> Array:
     """The number of entries of x, as a 0-d integer array. It has no derivative.
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core.op import op
+from prim.core.op import builtin
 from prim.ops._arguments import one_axis
 from prim.ops._precision import inexact, require_order, summable
 
@@ -59,7 +59,7 @@ def _running(name: str, accumulate: Any, x: Array, axis: Any, dtype: Any, label:
     return _shaped(accumulate(rows, at, dtype), x, axis)
 
 
-@op(wrt="x", attrs=("axis", "dtype"), kind="linear")
+@builtin(wrt="x", attrs=("axis", "dtype"), kind="linear")
 def cumsum(x: Array, axis: int | None = None, dtype: Any = None) -> Array:
     """`out[i] = x[0] + ... + x[i]` along `axis`, or along the flattened x if that is None.
 
@@ -70,7 +70,7 @@ def cumsum(x: Array, axis: int | None = None, dtype: Any = None) -> Array:
     return _running("cumsum", jnp.cumsum, x, axis, dtype, "axis")
 
 
-@op(wrt="x", attrs=("dim", "dtype"))
+@builtin(wrt="x", attrs=("dim", "dtype"))
 def cumprod(x: Array, dim: int | None = None, *, dtype: Any = None) -> Array:
     """`out[i] = x[0] * ... * x[i]` along `dim`, or along the flattened x if that is None.
 
@@ -83,7 +83,7 @@ def cumprod(x: Array, dim: int | None = None, *, dtype: Any = None) -> Array:
     return _running("cumprod", jnp.cumprod, x, dim, dtype, "dim")
 
 
-@op(wrt=("decay", "x"), attrs=("axis", "transposed"))
+@builtin(wrt=("decay", "x"), attrs=("axis", "transposed"))
 def _recurrence(decay: Array, x: Array, axis: int, transposed: bool = False) -> Array:
     """`h[i] = decay[i] * h[i - 1] + x[i]`, or its transpose in x, which runs from the end."""
     return (_from_end if transposed else _from_start)(decay, x, axis)
@@ -122,7 +122,7 @@ def _running_extreme(name: str, accumulate: Any, x: Array, axis: Any, dtype: Any
     return _shaped(values, x, axis), _shaped(indices, x, axis)
 
 
-@op(wrt="x", attrs=("axis", "dtype"))
+@builtin(wrt="x", attrs=("axis", "dtype"))
 def cummax(x: Array, axis: int | None = None, dtype: Any = "int64") -> Pair:
     """The largest of `x[0], ..., x[i]` along `axis`, and its index, of type `dtype`.
 
@@ -135,7 +135,7 @@ def cummax(x: Array, axis: int | None = None, dtype: Any = "int64") -> Pair:
     return _running_extreme("cummax", lax.cummax, x, axis, dtype)
 
 
-@op(wrt="x", attrs=("axis", "dtype"))
+@builtin(wrt="x", attrs=("axis", "dtype"))
 def cummin(x: Array, axis: int | None = None, dtype: Any = "int64") -> Pair:
     """The smallest of `x[0], ..., x[i]` along `axis`, and its index, of type `dtype`.
 
@@ -167,7 +167,7 @@ def _running_sums(x: Array, axis: int) -> Pair:
     return lax.associative_scan(combine, (x, jnp.zeros_like(x)), axis=axis)
 
 
-@op(wrt="x", attrs=("axis", "dtype"))
+@builtin(wrt="x", attrs=("axis", "dtype"))
 def logcumsumexp(x: Array, axis: int | None = None, dtype: Any = None) -> Array:
     """`log(cumsum(exp(x)))` along `axis`, without overflow.
 
@@ -184,7 +184,7 @@ def logcumsumexp(x: Array, axis: int | None = None, dtype: Any = None) -> Array:
     return _shaped(top + jnp.log1p(excess), x, axis).astype(x.dtype)
 
 
-@op(wrt="x", attrs="axis")
+@builtin(wrt="x", attrs="axis")
 def _log_odds(x: Array, axis: int) -> Array:
     """`x[i] - logsumexp(x[:i])`, as accurate for large entries as for small ones."""
     top, excess = _running_sums(x, axis)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core.op import op
+from prim.core.op import builtin
 from prim.ops._arguments import common_shape
 from prim.ops._precision import require_real, rounded_once
 
@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def exp(x: Array) -> Array:
     """`e ** x`.
 
@@ -42,7 +42,7 @@ def exp(x: Array) -> Array:
     return jnp.exp(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def tanh(x: Array) -> Array:
     """The hyperbolic tangent.
 
@@ -53,7 +53,7 @@ def tanh(x: Array) -> Array:
     return jnp.tanh(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def expm1(x: Array) -> Array:
     """`exp(x) - 1`, accurate near 0.
 
@@ -64,7 +64,7 @@ def expm1(x: Array) -> Array:
     return jnp.expm1(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def log(x: Array) -> Array:
     """The natural logarithm.
 
@@ -75,7 +75,7 @@ def log(x: Array) -> Array:
     return jnp.log(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def log1p(x: Array) -> Array:
     """`log(1 + x)`, accurate near 0.
 
@@ -86,7 +86,7 @@ def log1p(x: Array) -> Array:
     return jnp.log1p(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def sin(x: Array) -> Array:
     """The sine.
 
@@ -97,7 +97,7 @@ def sin(x: Array) -> Array:
     return jnp.sin(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def cos(x: Array) -> Array:
     """The cosine.
 
@@ -108,7 +108,7 @@ def cos(x: Array) -> Array:
     return jnp.cos(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def tan(x: Array) -> Array:
     """The tangent.
 
@@ -119,7 +119,7 @@ def tan(x: Array) -> Array:
     return jnp.tan(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def asin(x: Array) -> Array:
     """The inverse sine, real on [-1, 1].
 
@@ -130,7 +130,7 @@ def asin(x: Array) -> Array:
     return jnp.arcsin(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def acos(x: Array) -> Array:
     """The inverse cosine, real on [-1, 1].
 
@@ -141,7 +141,7 @@ def acos(x: Array) -> Array:
     return jnp.arccos(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def atan(x: Array) -> Array:
     """The inverse tangent.
 
@@ -152,7 +152,7 @@ def atan(x: Array) -> Array:
     return jnp.arctan(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def sinh(x: Array) -> Array:
     """The hyperbolic sine.
 
@@ -163,7 +163,7 @@ def sinh(x: Array) -> Array:
     return jnp.sinh(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def cosh(x: Array) -> Array:
     """The hyperbolic cosine.
 
@@ -174,7 +174,7 @@ def cosh(x: Array) -> Array:
     return jnp.cosh(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def asinh(x: Array) -> Array:
     """The inverse hyperbolic sine.
 
@@ -185,7 +185,7 @@ def asinh(x: Array) -> Array:
     return jnp.arcsinh(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def acosh(x: Array) -> Array:
     """The inverse hyperbolic cosine, real from 1 up.
 
@@ -196,7 +196,7 @@ def acosh(x: Array) -> Array:
     return jnp.arccosh(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def atanh(x: Array) -> Array:
     """The inverse hyperbolic tangent, real on [-1, 1].
 
@@ -207,7 +207,7 @@ def atanh(x: Array) -> Array:
     return jnp.arctanh(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def atan2(x: Array, y: Array) -> Array:
     """The angle of the point (y, x), broadcast: `atan(x / y)` in the right quadrant.
 
@@ -220,7 +220,7 @@ def atan2(x: Array, y: Array) -> Array:
     return jnp.arctan2(x, y)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def erf(x: Array) -> Array:
     """The error function: `2 / sqrt(pi)` times the integral of `exp(-t ** 2)` from 0 to x.
 
@@ -232,7 +232,7 @@ def erf(x: Array) -> Array:
     return rounded_once(lax.erf, x)
 
 
-@op(attrs="eps", kind="elementwise")
+@builtin(attrs="eps", kind="elementwise")
 def logit(x: Array, eps: float | None = None) -> Array:
     """`log(x / (1 - x))`. With `eps`, x is first clipped to [eps, 1 - eps].
 
@@ -253,7 +253,7 @@ def logit(x: Array, eps: float | None = None) -> Array:
     return rounded_once(by_symmetry, x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def xlogy(x: Array, y: Array) -> Array:
     """`x * log(y)`, broadcast. Where x is 0, it and its derivatives in y alone are 0.
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core.op import op
+from prim.core.op import builtin
 from prim.ops._arguments import common_shape
 from prim.ops._precision import inexact, summable
 
@@ -28,13 +28,13 @@ def _square(name: str, x: Array) -> Array:
     return inexact(x)
 
 
-@op(wrt=())
+@builtin(wrt=())
 def _factorize(x: Array) -> Factors:
     """An op that takes x with its factors has rules for x that account for both."""
     return tuple(lax.linalg.lu(x))  # type: ignore[return-value]
 
 
-@op(wrt=("x", "y"), attrs="transposed")
+@builtin(wrt=("x", "y"), attrs="transposed")
 def _solve(x: Array, factors: Factors, y: Array, transposed: bool) -> Array:
     """`inv(x) @ y` or `inv(x).mT @ y`, for matrices with the same batch axes."""
     lu, _, order = factors
@@ -46,13 +46,13 @@ def _solve(x: Array, factors: Factors, y: Array, transposed: bool) -> Array:
     return rows(lower(upper(y)), jnp.argsort(order)) if transposed else upper(lower(rows(y, order)))
 
 
-@op(wrt="x")
+@builtin(wrt="x")
 def _inverse(x: Array, factors: Factors) -> Array:
     identity = jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=x.dtype), x.shape)
     return _solve(x, factors, identity, False)
 
 
-@op(wrt=("x", "y"), attrs="left", kind="composite")
+@builtin(wrt=("x", "y"), attrs="left", kind="composite")
 def solve(x: Array, y: Array, left: bool = True) -> Array:
     """The z for which `x @ z == y`, or `z @ x == y` if not `left`. x has shape `(..., n, n)`.
 
@@ -92,7 +92,7 @@ def _pivots(factors: Factors) -> tuple[Array, Array]:
     return jnp.diagonal(lu, 0, -2, -1), (1 - 2 * (jnp.sum(moved, -1) % 2)).astype(lu.dtype)
 
 
-@op(wrt="x")
+@builtin(wrt="x")
 def _sign_and_log(x: Array, factors: Factors) -> tuple[Array, Array]:
     pivots, parity = _pivots(factors)
     singular, sizes = jnp.any(pivots == 0, -1), jnp.abs(pivots)
@@ -103,7 +103,7 @@ def _sign_and_log(x: Array, factors: Factors) -> tuple[Array, Array]:
     )
 
 
-@op(kind="composite")
+@builtin(kind="composite")
 def slogdet(x: Array) -> tuple[Array, Array]:
     """The pair `sign(det(x)), log(abs(det(x)))`, for x of shape `(..., n, n)`.
 
@@ -129,7 +129,7 @@ def _long_product(terms: Array) -> Array:
     return jnp.prod(phases, -1) * size.astype(terms.dtype)
 
 
-@op(wrt="x")
+@builtin(wrt="x")
 def _determinant(x: Array, factors: Factors) -> Array:
     pivots, parity = _pivots(factors)
     return parity * _long_product(pivots)
@@ -144,7 +144,7 @@ def _expansion(x: Array, columns: tuple[int, ...]) -> Array:
     return reduce(lambda rest, term: term - rest, reversed(terms))
 
 
-@op(kind="composite")
+@builtin(kind="composite")
 def det(x: Array) -> Array:
     """The determinant, for x of shape `(..., n, n)`.
 
@@ -241,7 +241,7 @@ def _mended(result: Array, unsafe: Array, x: Array, directions: Sequence[Array])
     return flat.reshape(result.shape)
 
 
-@op(wrt=("x", "directions"))
+@builtin(wrt=("x", "directions"))
 def _cofactors(x: Array, factors: Factors, directions: tuple[Array, ...]) -> Array:
     """The gradient of `det`, differentiated along each of the directions.
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from prim.core.errors import describe
-from prim.core.op import front, op
+from prim.core.op import builtin, front
 from prim.ops import _along_axis
 from prim.ops._arguments import Shape, common_shape, integer, is_traced, one_axis, stored_as
 from prim.ops._bounds import READ, concrete_index, from_front, position
@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 
-@op(wrt=("x", "y"), kind="linear")
+@builtin(wrt=("x", "y"), kind="linear")
 def where(condition: Array, x: Array | None = None, y: Array | None = None) -> Any:
     """x where the condition holds and y elsewhere. All three broadcast.
 
@@ -53,7 +53,7 @@ def _where(run: Run, condition: Any, x: Any, y: Any) -> Any:
     return run(condition, x, y)
 
 
-@op(wrt=("x", "value"), kind="linear")
+@builtin(wrt=("x", "value"), kind="linear")
 def masked_fill(x: Array, mask: Array, value: Array) -> Array:
     """`value` where the mask holds and x elsewhere, in x's dtype. All three broadcast.
 
@@ -85,7 +85,7 @@ def selected(shape: Shape, mask: Any) -> Any:
     return places[mask]
 
 
-@op(wrt="x", kind="linear")
+@builtin(wrt="x", kind="linear")
 def masked_select(x: Array, mask: Array) -> Array:
     """The entries of x where the mask holds, in one axis. The two broadcast.
 
@@ -122,7 +122,7 @@ def index_list(op: str, index: Array) -> Array:
     return index
 
 
-@op(wrt="x", attrs=("axis", "fill_value"), kind="linear")
+@builtin(wrt="x", attrs=("axis", "fill_value"), kind="linear")
 def gather(x: Array, index: Array, axis: int | None = None, *, fill_value: Any = None) -> Array:
     """`out[..., i, ...] = x[..., index[i], ...]` along `axis`, by default the first.
 
@@ -167,7 +167,7 @@ def coordinates(op: str, index: Array, shape: Shape, legal: bool, remedy: str) -
     return tuple(position(op, "index", c, n, legal, remedy) for c, n in zip(columns, shape))
 
 
-@op(wrt="x", attrs="fill_value", kind="linear")
+@builtin(wrt="x", attrs="fill_value", kind="linear")
 def gather_nd(x: Array, index: Array, *, fill_value: Any = None) -> Array:
     """`out[i] = x[tuple(index[i])]`: the last axis of `index` holds k coordinates.
 
@@ -193,7 +193,7 @@ def checked_indices(op: str, arr: Any, indices: Any, axis: Any, legal: bool, rem
     return concrete_index(op, "indices", indices, size, legal, remedy)
 
 
-@op(wrt="arr", attrs=("axis", "broadcast", "fill_value"), kind="linear")
+@builtin(wrt="arr", attrs=("axis", "broadcast", "fill_value"), kind="linear")
 def take_along_axis(
     arr: Array, indices: Array, axis: int, broadcast: bool = True, *, fill_value: Any = None
 ) -> Array:
@@ -221,7 +221,7 @@ def _take_along_axis(
     return run(arr, indices, axis, broadcast, fill_value)
 
 
-@op(wrt=("arr", "values"), attrs=("axis", "broadcast"), kind="linear")
+@builtin(wrt=("arr", "values"), attrs=("axis", "broadcast"), kind="linear")
 def _add_along_axis(arr: Array, indices: Array, values: Array, axis: int, broadcast: bool) -> Array:
     """The transpose of `take_along_axis`, added to arr."""
     axis %= arr.ndim
@@ -232,7 +232,7 @@ def _add_along_axis(arr: Array, indices: Array, values: Array, axis: int, broadc
     )
 
 
-@op(wrt="x", attrs="fill_value", kind="linear")
+@builtin(wrt="x", attrs="fill_value", kind="linear")
 def index_sample(x: Array, index: Array, *, fill_value: Any = None) -> Array:
     """`out[i, j] = x[i, index[i, j]]`, for two matrices with the same number of rows.
 
@@ -258,7 +258,7 @@ def _index_sample(run: Run, x: Any, index: Any, fill_value: Any) -> Any:
     return run(x, index, fill_value)
 
 
-@op(
+@builtin(
     wrt="weight",
     attrs=("padding_idx", "max_norm", "norm_type", "sparse", "scale_grad_by_freq", "fill_value"),
     kind="linear",
@@ -323,7 +323,7 @@ def _embedding(
     return run(x, weight, padding_idx, None, 2.0, False, False, fill_value)
 
 
-@op(wrt="weight", attrs=("max_norm", "norm_type"), kind="composite")
+@builtin(wrt="weight", attrs=("max_norm", "norm_type"), kind="composite")
 def _rows_within_norm(weight: Array, max_norm: float, norm_type: float) -> Array:
     def norms(rows: Array) -> Array:
         return jnp.linalg.vector_norm(rows, axis=1, keepdims=True, ord=norm_type)
@@ -335,7 +335,7 @@ def _rows_within_norm(weight: Array, max_norm: float, norm_type: float) -> Array
     return jnp.where(too_long, wide * scale.astype(wide.dtype), wide).astype(weight.dtype)
 
 
-@op(wrt="weight", kind="composite")
+@builtin(wrt="weight", kind="composite")
 def _slowed_by_frequency(weight: Array, ids: Array) -> Array:
     """The same table, but each row's derivative is divided by its count among the ids."""
     counts = jnp.zeros(weight.shape[0], np.int32).at[ids].add(1, mode="drop")

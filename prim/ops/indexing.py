@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from prim.core.op import front, op
+from prim.core.op import builtin, front
 from prim.core.signature import as_array
 from prim.ops import _keys
 from prim.ops._arguments import Shape, is_traced, one_axis, stored_as
@@ -51,7 +51,7 @@ def _read(x: Array, parts: tuple[Any, ...], fill_value: Any) -> Array:
     return source.get(mode="fill", fill_value=fill_value, wrap_negative_indices=False)
 
 
-@op(wrt="x", attrs=("axis", "fill_value"), kind="linear")
+@builtin(wrt="x", attrs=("axis", "fill_value"), kind="linear")
 def index_select(x: Array, index: Array, axis: int = 0, *, fill_value: Any = None) -> Array:
     """`out[..., i, ...] = x[..., index[i], ...]` along `axis`.
 
@@ -72,7 +72,7 @@ def _index_select(run: Run, x: Any, index: Any, axis: Any, fill_value: Any) -> A
     return run(x, index, axis, fill_value)
 
 
-@op(wrt=("x", "value"), attrs=("axis", "drop"), kind="linear")
+@builtin(wrt=("x", "value"), attrs=("axis", "drop"), kind="linear")
 def index_add(x: Array, index: Array, axis: int, value: Array, *, drop: bool = False) -> Array:
     """x, with `value[..., i, ...]` added to `x[..., index[i], ...]` along `axis` for each i.
 
@@ -118,7 +118,7 @@ def _nonnegative(parts: tuple[Any, ...], shape: Shape) -> tuple[Any, ...]:
     )
 
 
-@op(wrt="x", attrs="fill_value", kind="linear")
+@builtin(wrt="x", attrs="fill_value", kind="linear")
 def getitem(x: Array, key: Any, *, fill_value: Any = None) -> Array:
     """`x[key]`, for any key NumPy takes. A mask must be concrete, since it decides the shape.
 
@@ -139,7 +139,7 @@ def _getitem(run: Run, x: Any, key: Any, fill_value: Any) -> Any:
     return run(x, key, fill_value)
 
 
-@op(wrt="value", attrs="shape", kind="linear")
+@builtin(wrt="value", attrs="shape", kind="linear")
 def _embed(value: Array, key: Any, shape: Shape) -> Array:
     """The transpose of `getitem`: zeros of the given shape, with value added at the key."""
     ranges = _keys.grid(key, shape)
@@ -191,7 +191,7 @@ def _write_key(op: str, name: str, x: Any, key: Any, value: Any, add: bool, drop
     return _keys.last_writes(key, shape) if concrete and not add else key
 
 
-@op(wrt=("x", "value"), attrs="drop", kind="linear")
+@builtin(wrt=("x", "value"), attrs="drop", kind="linear")
 def setitem(x: Array, key: Any, value: Array, *, drop: bool = False) -> Array:
     """A new array with `x[key] = value`, for any key NumPy takes. The last write to an entry wins.
 
@@ -211,7 +211,7 @@ def _setitem(run: Run, x: Any, key: Any, value: Any, drop: Any) -> Any:
     return run(x, _write_key("setitem", "key", x, key, value, False, drop), value, drop)
 
 
-@op(wrt=("x", "value"), attrs=("accumulate", "drop"), kind="linear")
+@builtin(wrt=("x", "value"), attrs=("accumulate", "drop"), kind="linear")
 def index_put(
     x: Array, indices: Any, value: Array, accumulate: bool = False, *, drop: bool = False
 ) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core.op import op
+from prim.core.op import builtin
 from prim.core.results import broadcasts
 from prim.ops._arguments import Shape, common_shape
 from prim.ops.arithmetic import multiply
@@ -15,7 +15,7 @@ __all__ = ["addmm", "baddbmm", "bmm", "dot", "einsum", "kron", "linear", "matmul
 Dimensions = tuple[tuple[Shape, Shape], tuple[Shape, Shape]]  # as in lax.dot_general
 
 
-@op(wrt=("x", "y"), attrs=("transpose_x", "transpose_y"), kind="bilinear")
+@builtin(wrt=("x", "y"), attrs=("transpose_x", "transpose_y"), kind="bilinear")
 def matmul(x: Array, y: Array, transpose_x: bool = False, transpose_y: bool = False) -> Array:
     """`x @ y`, after swapping the last two axes of each factor that is to be transposed.
 
@@ -50,7 +50,7 @@ def _check_factors(name: str, x: Array, y: Array, ndim: int) -> None:
         )
 
 
-@op(kind="bilinear")
+@builtin(kind="bilinear")
 def bmm(x: Array, y: Array) -> Array:
     """`x[i] @ y[i]` for each i: shapes `(b, m, k)` and `(b, k, n)` give `(b, m, n)`.
 
@@ -62,7 +62,7 @@ def bmm(x: Array, y: Array) -> Array:
     return x @ y
 
 
-@op(kind="bilinear")
+@builtin(kind="bilinear")
 def dot(x: Array, y: Array) -> Array:
     """`sum(x * y)` over the last axis of two arrays of one shape. Neither is conjugated.
 
@@ -78,7 +78,7 @@ def dot(x: Array, y: Array) -> Array:
     return jnp.einsum("...i,...i", x, y) if x.ndim else x * y
 
 
-@op(kind="composite")
+@builtin(kind="composite")
 def kron(x: Array, y: Array) -> Array:
     """The Kronecker product: x with each entry replaced by that entry times all of y.
 
@@ -111,7 +111,7 @@ def _add_product(name: str, input: Array, product: Array, beta: float, alpha: fl
     return offset + scaled(alpha, product)
 
 
-@op(attrs=("beta", "alpha"), kind="composite")
+@builtin(attrs=("beta", "alpha"), kind="composite")
 def addmm(input: Array, x: Array, y: Array, beta: float = 1.0, alpha: float = 1.0) -> Array:
     """`beta * input + alpha * (x @ y)` for matrices x and y. If beta is 0, input is not read.
 
@@ -123,7 +123,7 @@ def addmm(input: Array, x: Array, y: Array, beta: float = 1.0, alpha: float = 1.
     return _add_product("addmm", input, matmul(x, y), beta, alpha)
 
 
-@op(attrs=("beta", "alpha"), kind="composite")
+@builtin(attrs=("beta", "alpha"), kind="composite")
 def baddbmm(input: Array, x: Array, y: Array, beta: float = 1.0, alpha: float = 1.0) -> Array:
     """`beta * input + alpha * bmm(x, y)`. If beta is 0, input is not read.
 
@@ -135,7 +135,7 @@ def baddbmm(input: Array, x: Array, y: Array, beta: float = 1.0, alpha: float = 
     return _add_product("baddbmm", input, bmm(x, y), beta, alpha)
 
 
-@op(kind="composite")
+@builtin(kind="composite")
 def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     """`x @ weight + bias`, for shapes `(..., k)`, `(k, n)` and `(n,)`.
 
@@ -155,7 +155,7 @@ def linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
     return product + bias
 
 
-@op(attrs="dimensions", kind="bilinear")
+@builtin(attrs="dimensions", kind="bilinear")
 def _contract(x: Array, y: Array, dimensions: Dimensions) -> Array:
     return lax.dot_general(x, y, dimensions)
 
@@ -168,7 +168,7 @@ def _contract_pair(
     return _contract(x.astype(preferred_element_type), y.astype(preferred_element_type), dimensions)
 
 
-@op(attrs="equation", kind="composite")
+@builtin(attrs="equation", kind="composite")
 def einsum(equation: str, *operands: Array) -> Array:
     """The sum of products that `equation` gives in Einstein's notation, as in NumPy.
 

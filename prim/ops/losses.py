@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from prim.core.op import op
+from prim.core.op import builtin
 from prim.ops._arguments import common_shape
 from prim.ops._precision import require_real, rounded, widened
 from prim.ops.activations import log_sigmoid, softplus
@@ -48,13 +48,13 @@ def _weighted(loss: Array, weight: Array | None) -> Array:
     return loss if weight is None else multiply(loss, weight)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def _expected(x: Array, y: Array) -> Array:
     """`x * y` for a probability x. An outcome that cannot happen costs 0, even if y is infinite."""
     return x * jnp.where((x == 0) & jnp.isinf(y), 0, y)
 
 
-@op(attrs="reduction", kind="composite")
+@builtin(attrs="reduction", kind="composite")
 def mse_loss(input: Array, label: Array, reduction: str = "mean") -> Array:
     """`(input - label) ** 2`, broadcast, and reduced by "mean", "sum" or "none".
 
@@ -66,13 +66,13 @@ def mse_loss(input: Array, label: Array, reduction: str = "mean") -> Array:
     return rounded(_reduced("mse_loss", square(x - y), reduction), input, label)
 
 
-@op(wrt="x", attrs="delta", kind="elementwise")
+@builtin(wrt="x", attrs="delta", kind="elementwise")
 def _huber(x: Array, delta: float) -> Array:
     inner = jnp.where(jnp.abs(x) <= delta, x, delta * jnp.sign(x))
     return inner * (x - 0.5 * inner)
 
 
-@op(attrs=("reduction", "delta", "is_huber"), kind="composite")
+@builtin(attrs=("reduction", "delta", "is_huber"), kind="composite")
 def smooth_l1_loss(
     input: Array, label: Array, reduction: str = "mean", delta: float = 1.0, is_huber: bool = True
 ) -> Array:
@@ -92,7 +92,7 @@ def smooth_l1_loss(
     return rounded(_reduced("smooth_l1_loss", loss, reduction), input, label)
 
 
-@op(attrs="epsilon", kind="composite")
+@builtin(attrs="epsilon", kind="composite")
 def log_loss(input: Array, label: Array, epsilon: float = 1e-4) -> Array:
     """`-label * log(input + epsilon) - (1 - label) * log(1 - input + epsilon)`, not reduced.
 
@@ -106,7 +106,7 @@ def log_loss(input: Array, label: Array, epsilon: float = 1e-4) -> Array:
     return rounded(multiply(y - 1, miss) - multiply(y, hit), input, label)
 
 
-@op(attrs="order", kind="elementwise")
+@builtin(attrs="order", kind="elementwise")
 def _binary_loss(p: Array, y: Array, order: int = 0) -> Array:
     """`-y * log(p) - (1 - y) * log(1 - p)` with floored logarithms, or a derivative of it in p."""
     if order == 0:
@@ -119,7 +119,7 @@ def _binary_loss(p: Array, y: Array, order: int = 0) -> Array:
     return float(math.factorial(order - 1)) * (hit + miss)
 
 
-@op(attrs="reduction", kind="composite")
+@builtin(attrs="reduction", kind="composite")
 def binary_cross_entropy(
     input: Array, label: Array, weight: Array | None = None, reduction: str = "mean"
 ) -> Array:
@@ -136,7 +136,7 @@ def binary_cross_entropy(
     return rounded(loss, input, label, weight)
 
 
-@op(attrs="reduction", kind="composite")
+@builtin(attrs="reduction", kind="composite")
 def binary_cross_entropy_with_logits(
     logit: Array,
     label: Array,
@@ -160,7 +160,7 @@ def binary_cross_entropy_with_logits(
     return rounded(_reduced(name, _weighted(loss, w), reduction), logit, label, weight, pos_weight)
 
 
-@op(attrs=("reduction", "log_target"), kind="composite")
+@builtin(attrs=("reduction", "log_target"), kind="composite")
 def kl_div(input: Array, label: Array, reduction: str = "mean", log_target: bool = False) -> Array:
     """`label * (log(label) - input)`, where the input holds log-probabilities.
 

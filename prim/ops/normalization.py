@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core.op import op
+from prim.core.op import builtin
 from prim.ops._arguments import Shape, integer, integers
 from prim.ops._precision import as_dtype, float_dtype, require_real, rounded, widened
 from prim.ops.arithmetic import multiply, rsqrt, square
@@ -99,7 +99,7 @@ def _normalized(
     return rounded(y.reshape(x.shape), x, weight, bias)
 
 
-@op(attrs=("normalized_shape", "epsilon"))
+@builtin(attrs=("normalized_shape", "epsilon"))
 def layer_norm(
     x: Array,
     normalized_shape: Any,
@@ -119,7 +119,7 @@ def layer_norm(
     return _normalized("layer_norm", x, weight, bias, layout, epsilon)
 
 
-@op(attrs=("normalized_shape", "eps"))
+@builtin(attrs=("normalized_shape", "eps"))
 def rms_norm(
     input: Array, normalized_shape: Any, weight: Array | None = None, eps: float = 1e-5
 ) -> Array:
@@ -135,7 +135,7 @@ def rms_norm(
     return _normalized("rms_norm", input, weight, None, layout, eps)
 
 
-@op(attrs=("num_groups", "epsilon", "data_format"))
+@builtin(attrs=("num_groups", "epsilon", "data_format"))
 def group_norm(
     x: Array,
     num_groups: int,
@@ -156,7 +156,7 @@ def group_norm(
     return _normalized("group_norm", x, weight, bias, layout, epsilon)
 
 
-@op(wrt=("x", "weight", "bias"), attrs=("use_input_stats", "momentum", "eps", "data_format"))
+@builtin(wrt=("x", "weight", "bias"), attrs=("use_input_stats", "momentum", "eps", "data_format"))
 def instance_norm(
     x: Array,
     running_mean: Array | None = None,
@@ -187,7 +187,7 @@ def instance_norm(
     return _normalized("instance_norm", x, weight, bias, layout, eps)
 
 
-@op(attrs=("epsilon", "data_format"))
+@builtin(attrs=("epsilon", "data_format"))
 def _batch_normalize(
     x: Array, weight: Array | None, bias: Array | None, epsilon: float, data_format: str
 ) -> Array:
@@ -196,7 +196,7 @@ def _batch_normalize(
     return _normalized("batch_norm", x, weight, bias, layout, epsilon)
 
 
-@op(
+@builtin(
     attrs=("training", "momentum", "epsilon", "data_format", "use_global_stats", "return_stats"),
     kind="composite",
 )

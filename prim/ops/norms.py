@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core.op import op
+from prim.core.op import builtin
 from prim.ops._arguments import Shape, some_axes
 from prim.ops._precision import inexact, summable
 from prim.ops._reducing import count, finished
@@ -62,7 +62,7 @@ def _euclidean_norm(x: Array, axes: Shape) -> Array:
     return lax.cond(in_range, lambda: jnp.sqrt(squares), lambda: _scaled_norm(x, 2, axes))
 
 
-@op(wrt="x", attrs=("p", "axis", "keepdim", "dtype"))
+@builtin(wrt="x", attrs=("p", "axis", "keepdim", "dtype"))
 def norm(
     x: Array, p: Any = None, axis: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Array:
@@ -91,7 +91,7 @@ def norm(
     return finished(x, result, axes, keepdim)
 
 
-@op(wrt=("x", "length"), attrs=("p", "axes"))
+@builtin(wrt=("x", "length"), attrs=("p", "axes"))
 def _norm_slope(x: Array, length: Array, p: float, axes: Shape) -> Array:
     """The gradient of a p-norm. `length` is that norm of x, with its axes kept."""
     unit = ratio(x, jnp.where(length == 0, 1, length))
@@ -100,7 +100,7 @@ def _norm_slope(x: Array, length: Array, p: float, axes: Shape) -> Array:
     return jnp.where(length == 0, 0, _phased_power(unit, p - 1, -1))
 
 
-@op(wrt="x", attrs=("degree", "spin"), kind="elementwise")
+@builtin(wrt="x", attrs=("degree", "spin"), kind="elementwise")
 def _phased_power(x: Array, degree: float, spin: int) -> Array:
     """`|x| ** degree * (x / |x|) ** spin`, as one op so that its derivatives are right at 0."""
     size = jnp.abs(x)
@@ -111,7 +111,7 @@ def _phased_power(x: Array, degree: float, spin: int) -> Array:
     return scaled * (phase.conj() if spin < 0 else phase) ** abs(spin)
 
 
-@op(wrt="x", attrs="axes", kind="linear")
+@builtin(wrt="x", attrs="axes", kind="linear")
 def _centered(x: Array, axes: Shape) -> Array:
     """x less its mean. A mean is rounded, so one entry comes off first: constant data gives 0."""
     shifted = x - x[tuple(slice(1 if a in axes else None) for a in range(x.ndim))]
@@ -124,7 +124,7 @@ def freedom(x: Array, axes: Shape, unbiased: bool | None, correction: float = 1)
     return jnp.maximum(count(x.shape, axes, jnp.finfo(x.dtype).dtype) - float(lost), 0)
 
 
-@op(wrt="x", attrs=("axis", "unbiased", "keepdim", "correction"))
+@builtin(wrt="x", attrs=("axis", "unbiased", "keepdim", "correction"))
 def var(
     x: Array,
     axis: Any = None,
@@ -150,7 +150,7 @@ def var(
     return finished(x, squares / freedom(summable(x), axes, unbiased, correction), axes, keepdim)
 
 
-@op(wrt="x", attrs=("axis", "unbiased", "keepdim"))
+@builtin(wrt="x", attrs=("axis", "unbiased", "keepdim"))
 def std(x: Array, axis: Any = None, unbiased: bool = True, keepdim: bool = False) -> Array:
     """`sqrt(var(x))`, without overflow or underflow in the squares.
 
@@ -165,7 +165,7 @@ def std(x: Array, axis: Any = None, unbiased: bool = True, keepdim: bool = False
     return finished(x, length / jnp.sqrt(freedom(summable(x), axes, unbiased)), axes, keepdim)
 
 
-@op(wrt=("x", "length"), attrs="axes")
+@builtin(wrt=("x", "length"), attrs="axes")
 def _direction(x: Array, length: Array, axes: Shape) -> Array:
     """The gradient of `length`, which is the norm of x's deviations from their mean."""
     return ratio(_centered(x, axes), jnp.where(length == 0, 1, length)).conj()

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core.op import op
+from prim.core.op import builtin
 from prim.ops._arguments import Shape, one_axis, some_axes
 from prim.ops._precision import as_dtype, inexact, rounded, summable, wide
 from prim.ops._reducing import finished
@@ -31,7 +31,7 @@ def _below_peak(x: Array, axes: Shape) -> Array:
     return x - as_dtype(peak, x.dtype)
 
 
-@op(wrt="x", attrs=("axis", "dtype"))
+@builtin(wrt="x", attrs=("axis", "dtype"))
 def softmax(x: Array, axis: int = -1, dtype: Any = None) -> Array:
     """`exp(x) / sum(exp(x))` along `axis`, after x is cast to `dtype`.
 
@@ -46,7 +46,7 @@ def softmax(x: Array, axis: int = -1, dtype: Any = None) -> Array:
     return rounded(e / jnp.sum(e, axes, keepdims=True), x)
 
 
-@op(wrt="x", attrs=("axis", "dtype"))
+@builtin(wrt="x", attrs=("axis", "dtype"))
 def log_softmax(x: Array, axis: int = -1, dtype: Any = None) -> Array:
     """`x - log(sum(exp(x)))` along `axis`, after x is cast to `dtype`.
 
@@ -73,7 +73,7 @@ def _exponentials(x: Array, axes: Shape) -> tuple[Array, Array]:
     return jnp.exp(x - shift), shift
 
 
-@op(wrt="x", attrs=("axis", "keepdim"))
+@builtin(wrt="x", attrs=("axis", "keepdim"))
 def logsumexp(x: Array, axis: Any = None, keepdim: bool = False) -> Array:
     """`log(sum(exp(x)))` over `axis`, without overflow.
 
@@ -88,7 +88,7 @@ def logsumexp(x: Array, axis: Any = None, keepdim: bool = False) -> Array:
     return finished(x, jnp.log(jnp.sum(terms, axes, keepdims=True)) + shift, axes, keepdim)
 
 
-@op(wrt="x", attrs="axes")
+@builtin(wrt="x", attrs="axes")
 def _shares(x: Array, axes: Shape) -> Array:
     """The gradient of `logsumexp`: a softmax over several axes, and 0 where all are `-inf`."""
     terms, _ = _exponentials(x, axes)

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core.op import op
+from prim.core.op import builtin
 from prim.ops._arguments import Shape, integers, one_axis, some_axes, stored_as
 
 __all__ = ["flip", "pad", "roll"]
@@ -14,7 +14,7 @@ _MODES = ("constant", "reflect", "replicate", "circular")
 _FORMATS = {3: ("NCL", "NLC"), 4: ("NCHW", "NHWC"), 5: ("NCDHW", "NDHWC")}
 
 
-@op(wrt="x", attrs=("shifts", "axis"), kind="linear")
+@builtin(wrt="x", attrs=("shifts", "axis"), kind="linear")
 def roll(x: Array, shifts: Any, axis: Any = None) -> Array:
     """`out[..., (i + shift) % n, ...] = x[..., i, ...]`, with one shift for each axis.
 
@@ -34,7 +34,7 @@ def roll(x: Array, shifts: Any, axis: Any = None) -> Array:
     return jnp.roll(x, steps, axes) if axes else jnp.roll(x.ravel(), steps, 0).reshape(x.shape)
 
 
-@op(wrt="x", attrs="axis", kind="linear")
+@builtin(wrt="x", attrs="axis", kind="linear")
 def flip(x: Array, axis: Any) -> Array:
     """x with the order of its entries reversed along each of `axis`. An empty list flips none.
 
@@ -82,7 +82,9 @@ def _check_widths(shape: Shape, widths: list[tuple[int, int]], mode: str) -> Non
             raise ValueError(f"{came} An empty axis can only be padded with a constant.")
 
 
-@op(wrt=("x", "value"), attrs=("pad", "mode", "data_format", "pad_from_left_axis"), kind="linear")
+@builtin(
+    wrt=("x", "value"), attrs=("pad", "mode", "data_format", "pad_from_left_axis"), kind="linear"
+)
 def pad(
     x: Array,
     pad: Any,

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core.op import op
+from prim.core.op import builtin
 from prim.ops._arguments import Shape, integer, one_axis, some_axes
 from prim.ops._precision import require_order
 
@@ -22,7 +22,7 @@ __all__ = [
 ]
 
 
-@op(wrt="x", attrs=("axis", "dtype", "keepdim"), kind="linear")
+@builtin(wrt="x", attrs=("axis", "dtype", "keepdim"), kind="linear")
 def sum(x: Array, axis: Any = None, dtype: Any = None, keepdim: bool = False) -> Array:
     """The sum over `axis`, which is one axis, several, or None for all.
 
@@ -36,7 +36,7 @@ def sum(x: Array, axis: Any = None, dtype: Any = None, keepdim: bool = False) ->
     return jnp.sum(x, axes, dtype, keepdims=keepdim)
 
 
-@op(wrt="x", attrs=("axis", "keepdim", "dtype"), kind="linear")
+@builtin(wrt="x", attrs=("axis", "keepdim", "dtype"), kind="linear")
 def mean(x: Array, axis: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Array:
     """The mean over `axis`, after a cast to `dtype` if one is given. Integers give floats.
 
@@ -48,7 +48,7 @@ def mean(x: Array, axis: Any = None, keepdim: bool = False, *, dtype: Any = None
     return jnp.mean(x, some_axes("mean", axis, x.ndim), keepdims=keepdim)
 
 
-@op(wrt="x", attrs=("axis", "keepdim", "dtype"))
+@builtin(wrt="x", attrs=("axis", "keepdim", "dtype"))
 def prod(x: Array, axis: Any = None, keepdim: bool = False, dtype: Any = None) -> Array:
     """The product over `axis`. Its rules never divide, so zeros are right at every order.
 
@@ -70,7 +70,7 @@ def _extreme(name: str, reduce: Any, x: Array, axis: Any, keepdim: bool) -> Arra
     return reduce(x, axes, keepdims=keepdim)
 
 
-@op(wrt="x", attrs=("axis", "keepdim"))
+@builtin(wrt="x", attrs=("axis", "keepdim"))
 def max(x: Array, axis: Any = None, keepdim: bool = False) -> Array:
     """The largest entry over `axis`. Tied entries share the derivative equally.
 
@@ -81,7 +81,7 @@ def max(x: Array, axis: Any = None, keepdim: bool = False) -> Array:
     return _extreme("max", jnp.max, x, axis, keepdim)
 
 
-@op(wrt="x", attrs=("axis", "keepdim"))
+@builtin(wrt="x", attrs=("axis", "keepdim"))
 def min(x: Array, axis: Any = None, keepdim: bool = False) -> Array:
     """The smallest entry over `axis`. Tied entries share the derivative equally.
 
@@ -92,7 +92,7 @@ def min(x: Array, axis: Any = None, keepdim: bool = False) -> Array:
     return _extreme("min", jnp.min, x, axis, keepdim)
 
 
-@op(wrt="x", attrs=("axis", "keepdim"))
+@builtin(wrt="x", attrs=("axis", "keepdim"))
 def amax(x: Array, axis: Any = None, keepdim: bool = False) -> Array:
     """The largest entry over `axis`: the same as `max`, in its derivatives too.
 
@@ -103,7 +103,7 @@ def amax(x: Array, axis: Any = None, keepdim: bool = False) -> Array:
     return _extreme("amax", jnp.max, x, axis, keepdim)
 
 
-@op(wrt="x", attrs=("axis", "keepdim"))
+@builtin(wrt="x", attrs=("axis", "keepdim"))
 def amin(x: Array, axis: Any = None, keepdim: bool = False) -> Array:
     """The smallest entry over `axis`: the same as `min`, in its derivatives too.
 
@@ -114,7 +114,7 @@ def amin(x: Array, axis: Any = None, keepdim: bool = False) -> Array:
     return _extreme("amin", jnp.min, x, axis, keepdim)
 
 
-@op(wrt=(), attrs=("axis", "keepdim"))
+@builtin(wrt=(), attrs=("axis", "keepdim"))
 def any(x: Array, axis: Any = None, keepdim: bool = False) -> Array:
     """Whether any entry over `axis` is not zero. It has no derivative.
 
@@ -125,7 +125,7 @@ def any(x: Array, axis: Any = None, keepdim: bool = False) -> Array:
     return jnp.any(x.astype(bool), some_axes("any", axis, x.ndim), keepdims=keepdim)
 
 
-@op(wrt="x", attrs=("offset", "axis1", "axis2"), kind="linear")
+@builtin(wrt="x", attrs=("offset", "axis1", "axis2"), kind="linear")
 def trace(x: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     """The sum of `x[i, i + offset]`, with i along `axis1` and `i + offset` along `axis2`.
 

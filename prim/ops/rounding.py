@@ -3,14 +3,14 @@
 import jax.numpy as jnp
 from jax import Array
 
-from prim.core.op import op
+from prim.core.op import builtin
 from prim.ops._arguments import common_shape, integer
 from prim.ops._precision import require_real, rounded_once
 
 __all__ = ["ceil", "floor", "heaviside", "remainder", "round", "trunc"]
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def floor(x: Array) -> Array:
     """Round down to a whole number. Its derivative is zero.
 
@@ -22,7 +22,7 @@ def floor(x: Array) -> Array:
     return jnp.floor(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def ceil(x: Array) -> Array:
     """Round up to a whole number. Its derivative is zero.
 
@@ -34,7 +34,7 @@ def ceil(x: Array) -> Array:
     return jnp.ceil(x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def trunc(input: Array) -> Array:
     """Round toward 0 to a whole number. Its derivative is zero.
 
@@ -46,7 +46,7 @@ def trunc(input: Array) -> Array:
     return jnp.trunc(input)
 
 
-@op(attrs="decimals", kind="elementwise")
+@builtin(attrs="decimals", kind="elementwise")
 def round(x: Array, decimals: int = 0) -> Array:
     """Round to `decimals` places, with halves going to the even side. Its derivative is zero.
 
@@ -66,7 +66,7 @@ def round(x: Array, decimals: int = 0) -> Array:
     return jnp.where(jnp.isfinite(rounded), rounded, x) if decimals > 0 else rounded
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def remainder(x: Array, y: Array) -> Array:
     """`x - floor(x / y) * y`, broadcast. It has the sign of y.
 
@@ -79,7 +79,7 @@ def remainder(x: Array, y: Array) -> Array:
     return jnp.remainder(x, y)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def heaviside(x: Array, y: Array) -> Array:
     """0 where x < 0, y where x = 0 and 1 where x > 0, broadcast. Its derivative in x is zero.
 

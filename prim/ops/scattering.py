@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from prim.core.errors import describe
-from prim.core.op import front, op
+from prim.core.op import builtin, front
 from prim.core.results import broadcasts
 from prim.ops import _along_axis, _keys
 from prim.ops._along_axis import with_size
@@ -30,7 +30,7 @@ def hit(positions: Array, shape: Shape, axis: int) -> Array:
     return mask.reshape(with_size((1,) * len(shape), axis, shape[axis]))
 
 
-@op(wrt=("x", "value"), attrs=("axis", "drop"), kind="linear")
+@builtin(wrt=("x", "value"), attrs=("axis", "drop"), kind="linear")
 def index_fill(x: Array, index: Array, axis: int, value: Array, *, drop: bool = False) -> Array:
     """x, with `x[..., index[i], ...] = value` along `axis` for each i. `value` is a scalar.
 
@@ -56,7 +56,7 @@ def _index_fill(run: Run, x: Any, index: Any, axis: Any, value: Any, drop: Any) 
     return run(x, _checked_along("index_fill", x, index, axis, drop, WRITE), axis, value, drop)
 
 
-@op(wrt=("x", "updates"), attrs=("overwrite", "drop"), kind="linear")
+@builtin(wrt=("x", "updates"), attrs=("overwrite", "drop"), kind="linear")
 def scatter(
     x: Array, index: Array, updates: Array, overwrite: bool = True, *, drop: bool = False
 ) -> Array:
@@ -103,7 +103,7 @@ def _add_at_points(op: str, x: Array, index: Array, updates: Array, drop: bool) 
     return x + updates.sum(tuple(range(index.ndim - 1))).astype(x.dtype)
 
 
-@op(wrt=("x", "updates"), attrs="drop", kind="linear")
+@builtin(wrt=("x", "updates"), attrs="drop", kind="linear")
 def scatter_nd_add(x: Array, index: Array, updates: Array, *, drop: bool = False) -> Array:
     """x, with `updates[i]` added to `x[tuple(index[i])]` for each i.
 
@@ -122,7 +122,7 @@ def _scatter_nd_add(run: Run, x: Any, index: Any, updates: Any, drop: Any) -> An
     return run(x, checked_points("scatter_nd_add", index, np.shape(x), drop, WRITE), updates, drop)
 
 
-@op(wrt="updates", attrs=("shape", "drop"), kind="linear")
+@builtin(wrt="updates", attrs=("shape", "drop"), kind="linear")
 def scatter_nd(index: Array, updates: Array, shape: Any, *, drop: bool = False) -> Array:
     """`scatter_nd_add` into zeros of `shape`: the transpose of `gather_nd`.
 
@@ -178,7 +178,7 @@ def owners(positions: Array, axis: int, size: int, broadcast: bool) -> Array | N
     return _along_axis.put(lax.scatter_max, nobody, positions, turns, axis, True)
 
 
-@op(wrt=("arr", "values"), attrs=("axis", "broadcast"), kind="linear")
+@builtin(wrt=("arr", "values"), attrs=("axis", "broadcast"), kind="linear")
 def _set_along_axis(
     arr: Array, positions: Array, values: Array, axis: int, broadcast: bool
 ) -> Array:
@@ -186,7 +186,7 @@ def _set_along_axis(
     return _along_axis.put(lax.scatter, arr, positions, values, axis, broadcast, distinct=True)
 
 
-@op(wrt="arr", attrs=("axis", "broadcast", "value"), kind="linear")
+@builtin(wrt="arr", attrs=("axis", "broadcast", "value"), kind="linear")
 def _reset_along_axis(
     arr: Array, positions: Array, axis: int, broadcast: bool, value: Any
 ) -> Array:
@@ -214,7 +214,7 @@ def term_counts(
     return jnp.maximum(_along_axis.put(lax.scatter_add, start, positions, 1, axis, broadcast), 1)
 
 
-@op(wrt=("arr", "values"), attrs=("axis", "reduce", "include_self", "broadcast", "drop"))
+@builtin(wrt=("arr", "values"), attrs=("axis", "reduce", "include_self", "broadcast", "drop"))
 def put_along_axis(
     arr: Array,
     indices: Array,
@@ -293,7 +293,7 @@ def _put_along_axis(run: Run, arr: Any, indices: Any, values: Any, axis: Any, *o
     return run(arr, indices, values, axis, *options)
 
 
-@op(wrt=(), attrs=("num_classes", "drop"))
+@builtin(wrt=(), attrs=("num_classes", "drop"))
 def one_hot(x: Array, num_classes: int = -1, *, drop: bool = False) -> Array:
     """`out[..., c] = 1 if x[...] == c else 0`, in float32. It has no derivative.
 

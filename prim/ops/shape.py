@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from prim.core.errors import describe
-from prim.core.op import op
+from prim.core.op import builtin
 from prim.core.results import broadcasts
 from prim.ops._arguments import Shape, integer, integers, one_axis
 
@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 
-@op(wrt="fill_value", attrs=("shape", "dtype"), kind="linear")
+@builtin(wrt="fill_value", attrs=("shape", "dtype"), kind="linear")
 def full(shape: Any, fill_value: Array, dtype: Any = None) -> Array:
     """An array of `shape` that holds `fill_value` everywhere.
 
@@ -56,7 +56,7 @@ def full(shape: Any, fill_value: Array, dtype: Any = None) -> Array:
     return jnp.full(shape, fill_value, dtype)
 
 
-@op(wrt="x", attrs="shape", kind="linear")
+@builtin(wrt="x", attrs="shape", kind="linear")
 def reshape(x: Array, shape: Any) -> Array:
     """x's entries in another shape. A size of 0 copies x's size there, and one -1 is inferred.
 
@@ -79,7 +79,7 @@ def reshape(x: Array, shape: Any) -> Array:
     return x.reshape(sizes)
 
 
-@op(wrt="x", attrs="perm", kind="linear")
+@builtin(wrt="x", attrs="perm", kind="linear")
 def transpose(x: Array, perm: Sequence[int]) -> Array:
     """x with its axes reordered: axis i of the result is axis `perm[i]` of x.
 
@@ -95,7 +95,7 @@ def transpose(x: Array, perm: Sequence[int]) -> Array:
     return lax.transpose(x, axes)
 
 
-@op(wrt="x", attrs=("start_axis", "stop_axis"), kind="linear")
+@builtin(wrt="x", attrs=("start_axis", "stop_axis"), kind="linear")
 def flatten(x: Array, start_axis: int = 0, stop_axis: int = -1) -> Array:
     """x with the axes from `start_axis` to `stop_axis`, both included, merged into one.
 
@@ -113,7 +113,7 @@ def flatten(x: Array, start_axis: int = 0, stop_axis: int = -1) -> Array:
     return x.reshape((*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]))
 
 
-@op(wrt="x", attrs="axis", kind="linear")
+@builtin(wrt="x", attrs="axis", kind="linear")
 def squeeze(x: Array, axis: Any = None) -> Array:
     """x without its axes of size 1, or without those among `axis`. Longer axes stay.
 
@@ -126,7 +126,7 @@ def squeeze(x: Array, axis: Any = None) -> Array:
     return x.reshape([size for a, size in enumerate(x.shape) if size != 1 or a not in axes])
 
 
-@op(wrt="x", attrs="axis", kind="linear")
+@builtin(wrt="x", attrs="axis", kind="linear")
 def unsqueeze(x: Array, axis: Any) -> Array:
     """x with an axis of size 1 inserted at `axis`. Several are inserted one after another.
 
@@ -140,7 +140,7 @@ def unsqueeze(x: Array, axis: Any) -> Array:
     return x.reshape(shape)
 
 
-@op(wrt="x", attrs="shape", kind="linear")
+@builtin(wrt="x", attrs="shape", kind="linear")
 def expand(x: Array, shape: Any) -> Array:
     """x broadcast to `shape`. A size of -1 keeps x's size there.
 
@@ -169,7 +169,7 @@ def tiling(shape: Shape, repeat_times: Any) -> list[tuple[int, int]]:
     return list(zip((1,) * -extra + times, (1,) * extra + tuple(shape)))
 
 
-@op(wrt="x", attrs="repeat_times", kind="linear")
+@builtin(wrt="x", attrs="repeat_times", kind="linear")
 def tile(x: Array, repeat_times: Any) -> Array:
     """x repeated `repeat_times[i]` times along each axis. The two are aligned at their ends.
 
@@ -191,7 +191,7 @@ def _shapes_of(op: str, x: Any) -> list[Shape]:
     return [part.shape for part in x]
 
 
-@op(wrt="x", attrs="axis", kind="linear")
+@builtin(wrt="x", attrs="axis", kind="linear")
 def concat(x: Sequence[Array], axis: int = 0) -> Array:
     """The arrays joined along `axis`. Their other sizes must be equal.
 
@@ -208,7 +208,7 @@ def concat(x: Sequence[Array], axis: int = 0) -> Array:
     return jnp.concatenate(x, axis)
 
 
-@op(wrt="x", attrs="axis", kind="linear")
+@builtin(wrt="x", attrs="axis", kind="linear")
 def stack(x: Sequence[Array], axis: int = 0) -> Array:
     """Arrays of one shape, joined along a new axis at `axis`.
 
@@ -245,7 +245,7 @@ def section_sizes(size: int, num_or_sections: Any) -> list[int]:
     return sizes
 
 
-@op(wrt="x", attrs=("num_or_sections", "axis"), kind="linear")
+@builtin(wrt="x", attrs=("num_or_sections", "axis"), kind="linear")
 def split(x: Array, num_or_sections: Any, axis: int = 0) -> list[Array]:
     """x cut along `axis` into that many equal parts, or into parts of those sizes.
 
@@ -264,7 +264,7 @@ def _layers(x: Array, axis: int) -> list[Array]:
     return [lax.squeeze(part, [axis]) for part in parts]
 
 
-@op(wrt="input", attrs="axis", kind="linear")
+@builtin(wrt="input", attrs="axis", kind="linear")
 def unbind(input: Array, axis: int = 0) -> list[Array]:
     """The slices along `axis`, each without that axis.
 
@@ -275,7 +275,7 @@ def unbind(input: Array, axis: int = 0) -> list[Array]:
     return _layers(input, one_axis("unbind", axis, input.ndim))
 
 
-@op(wrt="x", attrs=("axis", "num"), kind="linear")
+@builtin(wrt="x", attrs=("axis", "num"), kind="linear")
 def unstack(x: Array, axis: int = 0, num: int | None = None) -> list[Array]:
     """The inverse of `stack`: the slices along `axis`. `num`, if given, must be their number.
 
@@ -298,7 +298,7 @@ def converted(x: Array, dtype: Any) -> Array:
     return x.astype(dtype)
 
 
-@op(wrt="x", attrs="dtype", kind="linear")
+@builtin(wrt="x", attrs="dtype", kind="linear")
 def cast(x: Array, dtype: Any) -> Array:
     """x in another dtype. Integers round towards 0, and a real dtype takes the real part.
 

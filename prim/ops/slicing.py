@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from prim.core.errors import describe
-from prim.core.op import front, op
+from prim.core.op import builtin, front
 from prim.ops._along_axis import with_size
 from prim.ops._arguments import Shape, integer, integers, is_traced, one_axis, stored_as
 from prim.ops._bounds import READ, position
@@ -38,7 +38,7 @@ def slice_key(
     return tuple(parts.get(axis, builtins.slice(None)) for axis in range(ndim))
 
 
-@op(wrt="input", attrs=("axes", "starts", "ends"), kind="linear")
+@builtin(wrt="input", attrs=("axes", "starts", "ends"), kind="linear")
 def slice(input: Array, axes: Any, starts: Any, ends: Any) -> Array:
     """`input[..., starts[i]:ends[i], ...]` on each of `axes`. As in Python, the ends are clamped.
 
@@ -50,7 +50,7 @@ def slice(input: Array, axes: Any, starts: Any, ends: Any) -> Array:
     return input[slice_key("slice", input.ndim, axes, starts, ends)]
 
 
-@op(wrt="x", attrs=("axes", "starts", "ends", "strides"), kind="linear")
+@builtin(wrt="x", attrs=("axes", "starts", "ends", "strides"), kind="linear")
 def strided_slice(x: Array, axes: Any, starts: Any, ends: Any, strides: Any) -> Array:
     """`x[..., starts[i]:ends[i]:strides[i], ...]` on each of `axes`, by Python's rules.
 
@@ -67,7 +67,7 @@ def sources(repeats: Array, size: int, output_size: int) -> Array:
     return jnp.cumsum(jnp.zeros(output_size, np.int32).at[ends].add(1, mode="drop"))
 
 
-@op(wrt="x", attrs=("axis", "output_size", "fill_value"), kind="linear")
+@builtin(wrt="x", attrs=("axis", "output_size", "fill_value"), kind="linear")
 def repeat_interleave(
     x: Array,
     repeats: Array,
@@ -155,7 +155,7 @@ def _diagonal_of(x: Array, offset: int) -> Array:
     )
 
 
-@op(wrt=("x", "padding_value"), attrs="offset", kind="linear")
+@builtin(wrt=("x", "padding_value"), attrs="offset", kind="linear")
 def diag(x: Array, offset: int = 0, padding_value: Array | float = 0) -> Array:
     """From a vector, the square matrix with it on a diagonal. From a matrix, that diagonal.
 
@@ -183,7 +183,7 @@ def diag(x: Array, offset: int = 0, padding_value: Array | float = 0) -> Array:
     return jnp.where(offsets(size, size) == offset, by_column, padding)
 
 
-@op(wrt="x", attrs=("offset", "axis1", "axis2"), kind="linear")
+@builtin(wrt="x", attrs=("offset", "axis1", "axis2"), kind="linear")
 def diagonal(x: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     """`out[..., i] = x[i, i + offset]` on the two axes, which give way to a new last axis.
 
@@ -208,7 +208,7 @@ def _offsets_of(op: str, shape: Shape) -> Array:
     return offsets(*shape[-2:])
 
 
-@op(wrt="x", attrs="diagonal", kind="linear")
+@builtin(wrt="x", attrs="diagonal", kind="linear")
 def tril(x: Array, diagonal: int = 0) -> Array:
     """x with zeros at `[..., i, j]` where `j - i > diagonal`.
 
@@ -221,7 +221,7 @@ def tril(x: Array, diagonal: int = 0) -> Array:
     return jnp.where(kept, x, jnp.zeros_like(x))
 
 
-@op(wrt="x", attrs="diagonal", kind="linear")
+@builtin(wrt="x", attrs="diagonal", kind="linear")
 def triu(x: Array, diagonal: int = 0) -> Array:
     """x with zeros at `[..., i, j]` where `j - i < diagonal`.
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core.op import op
+from prim.core.op import builtin
 from prim.ops._arguments import integer, one_axis
 from prim.ops._precision import require_order
 
@@ -30,13 +30,13 @@ def _rank(name: str, k: Any, lowest: int, size: int) -> int:
     return k
 
 
-@op(wrt="x", attrs="axis")
+@builtin(wrt="x", attrs="axis")
 def _sorted(x: Array, axis: int) -> Pair:
     """The sorted entries and where each was, so that the rule does not sort again."""
     return lax.sort_key_val(x, lax.broadcasted_iota(jnp.int32, x.shape, axis), axis)
 
 
-@op(wrt="x", attrs=("axis", "descending", "stable"), kind="composite")
+@builtin(wrt="x", attrs=("axis", "descending", "stable"), kind="composite")
 def sort(x: Array, axis: int = -1, descending: bool = False, stable: bool = False) -> Array:
     """x's entries in order along `axis`. Tied entries take the places that `jnp.sort` gives them.
 
@@ -49,7 +49,7 @@ def sort(x: Array, axis: int = -1, descending: bool = False, stable: bool = Fals
     return (jnp.flip(values, axis) if descending else values).reshape(x.shape)
 
 
-@op(wrt=(), attrs=("axis", "descending", "stable"))
+@builtin(wrt=(), attrs=("axis", "descending", "stable"))
 def argsort(x: Array, axis: int = -1, descending: bool = False, stable: bool = False) -> Array:
     """The indices that sort x along `axis`. It has no derivative.
 
@@ -63,7 +63,7 @@ def argsort(x: Array, axis: int = -1, descending: bool = False, stable: bool = F
     return jnp.argsort(rows, axis, descending=bool(descending)).astype(int).reshape(x.shape)
 
 
-@op(wrt="x", attrs=("k", "axis", "largest", "sorted"))
+@builtin(wrt="x", attrs=("k", "axis", "largest", "sorted"))
 def topk(
     x: Array, k: int, axis: int | None = None, largest: bool = True, sorted: bool = True
 ) -> Pair:
@@ -86,7 +86,7 @@ def topk(
     return back(mirror(values)), back(indices.astype(int))
 
 
-@op(wrt="x", attrs=("k", "axis", "keepdim"))
+@builtin(wrt="x", attrs=("k", "axis", "keepdim"))
 def kthvalue(x: Array, k: int, axis: int | None = None, keepdim: bool = False) -> Pair:
     """The k-th smallest entry along `axis`, counting from 1, and its index.
 

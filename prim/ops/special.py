@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core.op import op
+from prim.core.op import builtin
 from prim.ops._precision import as_dtype, bounded, require_real, rounded_once
 
 __all__ = ["digamma", "erfinv", "lgamma", "log_ndtr", "sinc"]
@@ -26,7 +26,7 @@ def normal_tail(x: Array) -> Array:
     return 0.5 * lax.erfc(jnp.abs(x) * math.sqrt(0.5))
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def sinc(x: Array) -> Array:
     """`sin(pi * x) / (pi * x)`, and 1 at 0.
 
@@ -44,7 +44,7 @@ def sinc(x: Array) -> Array:
     return rounded_once(ratio, x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def erfinv(x: Array) -> Array:
     """The inverse of `erf`, on [-1, 1].
 
@@ -56,7 +56,7 @@ def erfinv(x: Array) -> Array:
     return rounded_once(lax.erf_inv, x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def lgamma(x: Array) -> Array:
     """`log(abs(gamma(x)))`.
 
@@ -68,7 +68,7 @@ def lgamma(x: Array) -> Array:
     return rounded_once(lax.lgamma, x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def digamma(x: Array) -> Array:
     """The derivative of `lgamma`. At 0 it is the limit from the zero's own side.
 
@@ -80,7 +80,7 @@ def digamma(x: Array) -> Array:
     return rounded_once(lambda x: jnp.where(x == 0, -1 / x, lax.digamma(x)), x)
 
 
-@op(kind="elementwise")
+@builtin(kind="elementwise")
 def log_ndtr(x: Array) -> Array:
     """The log of the probability that a standard normal variable is below x.
 

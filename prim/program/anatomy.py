@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 
-from prim.core import walker
 from prim.core.binding import Application, Key
-from prim.core.dataflow import is_inexact
 from prim.core.op import Op
-from prim.core.primitive import call_of
-from prim.core.values import selected
+from prim.graph import walker
+from prim.graph.calls import call_of
+from prim.graph.dataflow import is_inexact
+from prim.graph.values import selected
 from prim.program.listing import listed
 
 

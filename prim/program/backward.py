@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
 
-from prim.core import jaxprs, templates
-from prim.core.compat import Aval
-from prim.core.dataflow import is_inexact
+from prim.core import templates
 from prim.core.errors import describe
 from prim.core.signature import as_array
-from prim.core.values import Mask, Values, merge, selected, spread
+from prim.graph import tracing
+from prim.graph.dataflow import is_inexact
+from prim.graph.types import Aval, Jaxpr, Mask, Values
+from prim.graph.values import merge, selected, spread
 from prim.program.integers import through_floats
 from prim.program.program import Frame, Program, frame_of, traced_program
 
@@ -110,7 +110,7 @@ def _seeds(frame: Frame, avals: Sequence[Aval], given: Any) -> Values:
 
 
 def _backward(
-    jaxpr: ClosedJaxpr,
+    jaxpr: Jaxpr,
     frame: Frame,
     chosen: dict[str, Any],
     held: dict[str, Any],
@@ -128,7 +128,7 @@ def _backward(
     )
     with frame.settings.entered():
         differentiate = partial(_pull_back, jaxpr, floats, integers, seeds)
-        traced = jaxprs.trace(differentiate, avals).without_zeros(first=count)
+        traced = tracing.trace(differentiate, avals).without_zeros(first=count)
 
     def run(*xs: Any) -> tuple[Any, dict[str, Any]]:
         values = traced(*xs)
@@ -143,7 +143,7 @@ def _backward(
     return run
 
 
-def _pull_back(jaxpr: ClosedJaxpr, floats: Mask, integers: Mask, seeds: Values, *xs: Any) -> Values:
+def _pull_back(jaxpr: Jaxpr, floats: Mask, integers: Mask, seeds: Values, *xs: Any) -> Values:
     """The outputs, then the gradients of the chosen floats and of the chosen integers' twins."""
 
     def forward(some: Values, twins: Values) -> tuple[Values, Values]:

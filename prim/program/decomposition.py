@@ -5,15 +5,18 @@ from typing import Any
 
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from prim.core import compat, jaxprs, walker
-from prim.core.dataflow import is_inexact
-from prim.core.equations import library_body, name_of
 from prim.core.errors import listing
 from prim.core.op import registry
-from prim.core.primitive import call_of
-from prim.core.values import Values, merge, selected
+from prim.graph import compat, jaxprs, tracing, walker
+from prim.graph.bodies import bodies_of, is_group, with_bodies
+from prim.graph.calls import call_of
+from prim.graph.dataflow import is_inexact
+from prim.graph.equations import name_of
+from prim.graph.library import has_jax_rule
+from prim.graph.traits import Form
+from prim.graph.types import Eqn, Jaxpr, Literal, Values
+from prim.graph.values import merge, selected
 from prim.program.program import Program, frame_of
 
 # The ops that stay unless a whitelist names them. Each is one JAX primitive with the index or dtype
@@ -63,21 +66,20 @@ def decompose(p: Program, blacklist: Iterable[str] = (), whitelist: Iterable[str
     frame = frame_of("decompose", p)
     kept, only = _names(p, "blacklist", blacklist), _names(p, "whitelist", whitelist)
 
-    def open_up(eqn: JaxprEqn, xs: Values) -> Values | None:
+    def open_up(eqn: Eqn, xs: Values) -> Values | None:
         call, name = call_of(eqn), name_of(eqn)
         is_chosen = name in only if only else name not in BASE_OPS
-        if eqn.primitive.name == "jit" or name in kept or not is_chosen:
+        if is_group(eqn) or name in kept or not is_chosen:
             return None
         if call is None:  # a user's custom rule stays with their function
-            body = library_body(eqn)
-            return walker.walk(body, xs, open_up) if body else None
+            return walker.walk(bodies_of(eqn)[0], xs, open_up) if has_jax_rule(eqn) else None
         if call.role == "op":  # its body would pass on derivatives that the op ignores
             held = [is_inexact(a) and not d for a, d in zip(call.in_avals, call.differentiable())]
             xs = merge(map(lax.stop_gradient, selected(xs, held)), held, xs)
         return walker.walk(call.body(), xs, open_up)
 
     with frame.settings.entered():
-        jaxpr = jaxprs.trace(lambda *xs: walker.walk(p.jaxpr, xs, open_up), p.jaxpr.in_avals).jaxpr
+        jaxpr = tracing.trace(lambda *xs: walker.walk(p.jaxpr, xs, open_up), p.jaxpr.in_avals).jaxpr
     return Program(p.name, _simplified(jaxpr), frame)
 
 
@@ -85,7 +87,7 @@ def _names(p: Program, argument: str, given: Any) -> set[str]:
     names = [given] if isinstance(given, str) else list(given or ())
     ops = {op + role for op in registry() for role in ("", "_grad", "_double_grad")}
     if unknown := [name for name in names if name not in ops]:
-        inside = dict.fromkeys(map(name_of, walker.equations(p.jaxpr, into_calls=True)))
+        inside = dict.fromkeys(map(name_of, walker.equations(p.jaxpr, Form)))
         for name in unknown:
             if name not in inside:
                 raise ValueError(
@@ -96,7 +98,7 @@ def _names(p: Program, argument: str, given: Any) -> set[str]:
     return set(names)
 
 
-def _simplified(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+def _simplified(jaxpr: Jaxpr) -> Jaxpr:
     """With each repeated equation replaced by the first of its kind, and dead code gone."""
     first: dict[Any, Any] = {}
     same: dict[Any, Any] = {}
@@ -107,7 +109,7 @@ def _simplified(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     identify = lambda a: (a.aval, np.asarray(a.val).tobytes()) if isinstance(a, Literal) else a
     eqns = []
     for eqn in jaxpr.eqns:
-        eqn = walker.map_bodies(eqn, _simplified).replace(invars=rename(eqn.invars))
+        eqn = with_bodies(eqn, _simplified).replace(invars=rename(eqn.invars))
         earlier = first.setdefault((jaxprs.identity(eqn), *map(identify, eqn.invars)), eqn)
         if earlier is eqn or eqn.effects:
             eqns.append(eqn)

@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
-
-from prim.core.dataflow import among
-from prim.core.equations import name_of
-from prim.core.primitive import call_of
-from prim.core.values import selected
+from prim.graph.calls import call_of
+from prim.graph.dataflow import among
+from prim.graph.equations import name_of
+from prim.graph.types import Eqn, Jaxpr, Literal
+from prim.graph.values import selected
 from prim.program.listing import constant, type_of
 
 Draw = Callable[..., None]
@@ -30,7 +29,7 @@ _NODES = dict(
 )
 
 
-def drawn(jaxpr: ClosedJaxpr, inputs: Sequence[str], outputs: Sequence[str]) -> str | None:
+def drawn(jaxpr: Jaxpr, inputs: Sequence[str], outputs: Sequence[str]) -> str | None:
     """An SVG, or None if Graphviz is not installed or the graph is too large."""
     try:
         import graphviz
@@ -57,13 +56,13 @@ def drawn(jaxpr: ClosedJaxpr, inputs: Sequence[str], outputs: Sequence[str]) -> 
         return None
 
 
-def _role(eqn: JaxprEqn) -> str:
+def _role(eqn: Eqn) -> str:
     call = call_of(eqn)
     return call.role if call and call.role in _ROLES else ""
 
 
 def _add_program(
-    node: Draw, edge: Draw, jaxpr: ClosedJaxpr, inputs: Sequence[str], outputs: Sequence[str]
+    node: Draw, edge: Draw, jaxpr: Jaxpr, inputs: Sequence[str], outputs: Sequence[str]
 ) -> None:
     makers = {var: f"in{i}" for i, var in enumerate(jaxpr.invars)}
     constants = dict(zip(jaxpr.constvars, jaxpr.consts))

@@ -11,7 +11,7 @@ import numpy as np
 from prim.core import templates
 from prim.core.errors import describe, listing
 from prim.core.signature import as_array
-from prim.core.values import merge, selected
+from prim.graph.values import merge, selected
 
 Path = tuple[str, ...]
 

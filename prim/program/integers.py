@@ -1,60 +1,63 @@
 """Integer gradients, as in Paddle: each integer has a float twin, which JAX differentiates."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax import lax
 
-from prim.core import dispatch, jaxprs, walker
+from prim.core import dispatch
 from prim.core.binding import Application
-from prim.core.dataflow import is_inexact
-from prim.core.linearity import BILINEAR, JOINTLY_LINEAR, data_places
-from prim.core.primitive import call_of
-from prim.core.values import Values
+from prim.graph import jaxprs
+from prim.graph.calls import call_of
+from prim.graph.dataflow import is_inexact
+from prim.graph.equations import name_of
+from prim.graph.linearity import data_places
+from prim.graph.traits import Calculus, Layout, primitive_traits
+from prim.graph.types import Eqn, Jaxpr, Value, Values
 
 
 class _Twinned(NamedTuple):
-    exact: Any
-    twin: Any
+    exact: Value
+    twin: Value
 
 
-def _exact(x: Any) -> Any:
+def _exact(x: Value) -> Value:
     return x.exact if isinstance(x, _Twinned) else x
 
 
-def _float(x: Any) -> Any:
+def _float(x: Value) -> Value:
     if isinstance(x, _Twinned):
         return x.twin
     return x if is_inexact(jnp.asarray(x)) else jnp.astype(x, float)
 
 
 def through_floats(
-    jaxpr: ClosedJaxpr, args: Sequence[Any], twins: Sequence[Any]
+    jaxpr: Jaxpr, args: Sequence[Value], twins: Sequence[Value]
 ) -> tuple[Values, Values]:
     """The jaxpr's results, and each of them as a float, or None if it has no derivative."""
     args = [x if twin is None else _Twinned(x, twin) for x, twin in zip(args, twins)]
-    outs = jaxprs.evaluate(jaxpr, args, walker.keeping_sources(_apply))
+    outs = jaxprs.evaluate(jaxpr, args, jaxprs.keeping_sources(_apply))
     smooth = [isinstance(y, _Twinned) or is_inexact(a) for y, a in zip(outs, jaxpr.out_avals)]
     return list(map(_exact, outs)), [_float(y) if s else None for y, s in zip(outs, smooth)]
 
 
-def _paired(y: Any, twin: Any) -> Any:
+def _paired(y: Value, twin: Value) -> Value:
     if is_inexact(y):
         return twin.astype(y.dtype)
     return _Twinned(y, twin) if jnp.issubdtype(y.dtype, jnp.integer) and is_inexact(twin) else y
 
 
-def _apply(eqn: JaxprEqn, xs: Values) -> Values:
+def _apply(eqn: Eqn, xs: Values) -> Values:
     exact = jaxprs.bind(eqn, list(map(_exact, xs)))
     twins = _on_twins(eqn, xs) if any(isinstance(x, _Twinned) for x in xs) else None
     return exact if twins is None else list(map(_paired, map(jnp.asarray, exact), twins))
 
 
-def _on_twins(eqn: JaxprEqn, xs: Values) -> Values | None:
+def _on_twins(eqn: Eqn, xs: Values) -> Values | None:
     """The equation on floats. None if it takes its integers as indices, or only compares them."""
-    name, call = eqn.primitive.name, call_of(eqn)
+    row, call = primitive_traits(eqn), call_of(eqn)
     if isinstance(call, Application) and call.role == "op":
         op, data = call.site.op, [key[0] in call.site.op.wrt for key in call.in_keys]
         if not any(is_data and isinstance(x, _Twinned) for x, is_data in zip(xs, data)):
@@ -63,21 +66,21 @@ def _on_twins(eqn: JaxprEqn, xs: Values) -> Values | None:
         if op.is_ours and arguments.get("dtype") is not None:
             arguments["dtype"] = jnp.result_type(float)
         return jax.tree.leaves(dispatch.run(op, *arguments.values()))
-    if name == "convert_element_type":
+    if eqn.primitive is lax.convert_element_type_p:
         return [_float(xs[0])]
-    if name in JOINTLY_LINEAR or name in BILINEAR:
+    if row.calculus in (Calculus.LINEAR, Calculus.BILINEAR):
         places = data_places(eqn)
         if not any(isinstance(xs[i], _Twinned) for i in places):
             return None
         dropped = dict.fromkeys({"preferred_element_type", "fill_value"} & set(eqn.params))
         operands = [_float(x) if i in places else _exact(x) for i, x in enumerate(xs)]
-        if name.startswith("scatter"):
-            scatter = getattr(jax.lax, name.replace("-", "_"))
+        if row.layout is Layout.WRITES:
+            scatter = getattr(jax.lax, eqn.primitive.name.replace("-", "_"))
             return [scatter(*operands, eqn.params["dimension_numbers"], mode=eqn.params["mode"])]
         return jaxprs.bind(eqn.replace(params=eqn.params | dropped), operands)
     if all(var.aval.dtype == bool for var in eqn.outvars):
         return None
     raise TypeError(
-        f"gradients: an integer input reaches {call.name if call else name}, and integer gradients "
+        f"gradients: an integer input reaches {name_of(eqn)}, and integer gradients "
         "go only through linear ops. Make the program with that input as a float."
     )

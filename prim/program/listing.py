@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from prim.core import walker
 from prim.core.batching import Mapped
-from prim.core.equations import attributes_of, name_of, op_of
-from prim.core.primitive import call_of
+from prim.core.binding import Application
 from prim.core.signature import function_name
+from prim.graph.bodies import CONTROL, bodies_of, form_of
+from prim.graph.calls import call_of
+from prim.graph.equations import name_of
+from prim.graph.traits import Form
+from prim.graph.types import Aval, Eqn, Jaxpr, Literal
 
 _LONGEST = 200  # lines; of a longer listing only the ends are shown
 _SHOWN_PARAMS = ("axes", "axis", "dimension", "permutation", "y", "length", "start_indices")
@@ -20,14 +22,14 @@ _SHOWN_PARAMS = ("axes", "axis", "dimension", "permutation", "y", "length", "sta
 _SHORT_DTYPES = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
 
 
-def type_of(aval: Any) -> str:
+def type_of(aval: Aval) -> str:
     name = str(getattr(aval, "dtype", aval))
     for long, short in _SHORT_DTYPES.items():
         name = name.replace(long, short)
     return f"{name}[{','.join(map(str, getattr(aval, 'shape', ())))}]"
 
 
-def constant(value: Any, aval: Any) -> str:
+def constant(value: Any, aval: Aval) -> str:
     """A small constant by its entries, and any other by its type."""
     try:
         array = np.asarray(value) if aval.size <= 4 else None
@@ -40,15 +42,15 @@ def constant(value: Any, aval: Any) -> str:
     return f"[{entries}]" if array.ndim else entries
 
 
-def _attributes(eqn: JaxprEqn) -> list[str]:
+def _attributes(eqn: Eqn) -> list[str]:
     """Those that say what an op does: an op's own, unless they are the defaults."""
-    call, op = call_of(eqn), op_of(eqn)
+    call = call_of(eqn)
     if call is None:
         return [f"{name}={eqn.params[name]}" for name in _SHOWN_PARAMS if name in eqn.params]
     shown = []
-    if op:
-        for name, value in attributes_of(eqn).items():
-            if _brief(value) != _brief(op.signature.python.parameters[name].default):
+    if isinstance(inner := call.unmapped(), Application) and call.role == "op":
+        for name, value in call.attributes().items():
+            if _brief(value) != _brief(inner.site.op.signature.python.parameters[name].default):
                 shown.append(f"{name}={_brief(value)}")
     return [*shown, "vmap"] if isinstance(call, Mapped) else shown
 
@@ -64,7 +66,7 @@ class _Bare(str):
 
 
 def listed(
-    name: str, jaxpr: ClosedJaxpr, inputs: Sequence[str], result: Callable[[list[Any]], Any]
+    name: str, jaxpr: Jaxpr, inputs: Sequence[str], result: Callable[[list[Any]], Any]
 ) -> str:
     """`result` puts the names of the outputs in the form that the function returns."""
     fresh = (name for i in itertools.count(1) if (name := f"v{i}") not in inputs)
@@ -76,10 +78,10 @@ def listed(
 
 
 def _lines(
-    name: str, jaxpr: Any, inputs: Sequence[str], result: Any, fresh: Iterator[str]
+    name: str, jaxpr: Jaxpr, inputs: Sequence[str], result: Any, fresh: Iterator[str]
 ) -> Iterator[str]:
     names = dict(zip(jaxpr.invars, inputs))
-    consts = getattr(jaxpr, "consts", None) or [None] * len(jaxpr.constvars)
+    consts = jaxpr.consts or [None] * len(jaxpr.constvars)
     for var, value in zip(jaxpr.constvars, consts):
         names[var] = f"const {type_of(var.aval)}" if value is None else constant(value, var.aval)
     show = lambda atom: constant(atom.val, atom.aval) if isinstance(atom, Literal) else names[atom]
@@ -89,8 +91,8 @@ def _lines(
         names.update({var: next(fresh) for var in eqn.outvars})
         call = f"{name_of(eqn)}({', '.join([*map(show, eqn.invars), *_attributes(eqn)])})"
         yield f"  {declare(eqn.outvars)} = {call}" if eqn.outvars else f"  {call}"
-        if eqn.primitive.name in walker.CONTROL_FLOW:
-            for body in jaxprs_in_params(eqn.params):
+        if form_of(eqn) in CONTROL:
+            for body in bodies_of(eqn)[:: -1 if form_of(eqn) is Form.WHILE else 1]:
                 inner = _lines("body", body, [next(fresh) for _ in body.invars], tuple, fresh)
                 yield from (f"    {line}" for line in inner)
     yield f"  return {result([_Bare(show(atom)) for atom in jaxpr.outvars])!r}"

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr
 
-from prim.core import jaxprs, templates, walker
-from prim.core.compat import Settings
-from prim.core.equations import name_of
+from prim.core import templates
 from prim.core.errors import listing
 from prim.core.signature import parameter_names
 from prim.core.templates import Template
+from prim.graph import jaxprs, tracing, walker
+from prim.graph.bodies import CONTROL
+from prim.graph.compat import Settings
+from prim.graph.equations import name_of
+from prim.graph.types import Jaxpr
 from prim.program import graph
 from prim.program.inputs import Inputs, is_input
 from prim.program.listing import listed
@@ -48,14 +50,14 @@ class Program:
         jaxpr: the jaxpr that it is a view of.
     """
 
-    def __init__(self, name: str, jaxpr: ClosedJaxpr, frame: Frame) -> None:
+    def __init__(self, name: str, jaxpr: Jaxpr, frame: Frame) -> None:
         self.name = self.__name__ = name
         self.jaxpr, self._frame = jaxpr, frame
 
     @property
     def op_names(self) -> list[str]:
         """Its ops, rules and JAX primitives, in order. A loop's body follows the loop."""
-        return list(map(name_of, walker.equations(self.jaxpr, only_control_flow=True)))
+        return list(map(name_of, walker.equations(self.jaxpr, CONTROL)))
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -150,7 +152,7 @@ def traced_program(
         return arrays
 
     with settings.entered():
-        jaxpr = jaxprs.trace(flat, avals).jaxpr
+        jaxpr = tracing.trace(flat, avals).jaxpr
     return Program(name, jaxpr, Frame(inputs, outputs[0], settings))
 
 

@@ -6,23 +6,22 @@ This plan is made from the jaxpr's structure alone. `masks.py` finds the entries
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax import lax
 
-from prim.core import compat, jaxprs
-from prim.core.dataflow import among, smooth_variables
-from prim.core.equations import name_of, op_of
-from prim.core.primitive import call_of
-from prim.core.values import Mask
-from prim.rewriting import hazards, regions
-from prim.rewriting.structure import MOVES, is_elementwise, mixed_axes, reaches_outside
-
-EXTREMES = {"max": jnp.greater, "min": jnp.less, "reduce_max": jnp.greater, "reduce_min": jnp.less}
-WRITES = frozenset({"scatter", "scatter-add"})
-_DROPPING = frozenset("slice gather dynamic_slice dynamic_update_slice split unstack".split())
+from prim.graph import compat, places, walker
+from prim.graph.axes import indexing_of
+from prim.graph.bodies import bodies_of, form_of, is_plain
+from prim.graph.calls import call_of
+from prim.graph.constants import Constants
+from prim.graph.dataflow import among, is_inexact, smooth_variables
+from prim.graph.equations import is_regular, reaches_outside, traits_of
+from prim.graph.traits import Form, Layout, Selects
+from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Mask, Var
+from prim.rewriting import regions
+from prim.rewriting.zeros import Zeros
 
 
 class Discard(IntEnum):
@@ -38,17 +37,26 @@ def is_partial(level: Discard) -> bool:
     return Discard.NONE < level < Discard.ALL
 
 
-def is_relu(eqn: JaxprEqn) -> bool:
-    return name_of(eqn) == "relu" and is_elementwise(eqn)
+def _opens(eqn: Eqn) -> bool:
+    """Ops discard entries too, which shows only in their bodies. A region must stay recomputed."""
+    call = call_of(eqn)
+    return is_plain(eqn) and (call is None or call.role == "op")
 
 
-def _opened(eqn: JaxprEqn) -> ClosedJaxpr | None:
-    """Our linear ops and composites discard entries too, which shows only in their bodies."""
-    op, call = op_of(eqn), call_of(eqn)
-    is_plain = op and op.is_ours and op.kind in ("linear", "bilinear", "composite")
-    if call and is_plain and not call.holds_floats_constant():
-        return call.body()
-    return jaxprs.jit_body(eqn)
+def _exposed(jaxpr: Jaxpr) -> set[Var]:
+    """The floats that an equation with a singular point takes part in."""
+    reached: set[Var] = set()
+
+    def is_hazard(eqn: Eqn) -> bool:
+        if regions.is_region(eqn):
+            return any(_exposed(walker.inline(body)) for body in bodies_of(eqn))
+        return not is_regular(eqn)
+
+    for eqn in jaxpr.eqns:
+        floats = [var for var in eqn.outvars if is_inexact(var.aval)]
+        if floats and (any(among(eqn.invars, reached)) or is_hazard(eqn)):
+            reached.update(floats)
+    return reached
 
 
 class Region(NamedTuple):
@@ -68,14 +76,14 @@ class Discards:
     """
 
     def __init__(
-        self, jaxpr: ClosedJaxpr, smooth: Mask, out_levels: Sequence[Discard], exposed: bool = False
+        self, jaxpr: Jaxpr, smooth: Mask, out_levels: Sequence[Discard], exposed: bool = False
     ) -> None:
-        self.jaxpr = jaxpr = jaxprs.prune(jaxprs.inline(jaxpr, _opened))
+        self.jaxpr = jaxpr = walker.opened(jaxpr, _opens)
         self.smooth, self.out_levels = smooth_variables(jaxpr, smooth), out_levels
-        self.uses: dict[Var, list[tuple[JaxprEqn, int]]] = defaultdict(list)
-        self.inner: dict[JaxprEqn, Region] = {}
-        self._constants = dict(zip(jaxpr.constvars, jaxpr.consts))
-        self._exposed = self.smooth if exposed else hazards.exposed(jaxpr)
+        self.uses: dict[Var, list[tuple[Eqn, int]]] = defaultdict(list)
+        self.inner: dict[Eqn, Region] = {}
+        self.zeros, self._constants = Zeros(jaxpr, self.smooth), Constants(jaxpr)
+        self._exposed = self.smooth if exposed else _exposed(jaxpr)
         self._levels: dict[Var, Discard] = {}
         for atom, level in zip(jaxpr.outvars, out_levels):
             self._lower(atom, level)
@@ -85,7 +93,7 @@ class Discards:
                     if self._lower(eqn.invars[i], level):
                         self.uses[eqn.invars[i]].append((eqn, i))
 
-    def _lower(self, atom: Any, level: Discard) -> bool:
+    def _lower(self, atom: Atom, level: Discard) -> bool:
         """Take note of a use. Returns whether a derivative passes through it."""
         passes = level < Discard.ALL and not isinstance(atom, Literal) and atom in self.smooth
         if passes:
@@ -95,17 +103,18 @@ class Discards:
     def level_of(self, var: Var) -> Discard:
         return self._levels.get(var, Discard.ALL)
 
-    def level(self, eqn: JaxprEqn) -> Discard:
+    def level(self, eqn: Eqn) -> Discard:
         return min(map(self.level_of, eqn.outvars), default=Discard.ALL)
 
-    def outputs(self, eqn: JaxprEqn) -> list[Var]:
+    def outputs(self, eqn: Eqn) -> list[Var]:
         """Those whose derivatives reach the result."""
         return [var for var in eqn.outvars if var in self._levels]
 
-    def _levels_of_operands(self, eqn: JaxprEqn) -> list[Discard]:
+    def _levels_of_operands(self, eqn: Eqn) -> list[Discard]:
         if not regions.is_region(eqn):
-            return [self._level_of_use(eqn, i) for i in range(len(eqn.invars))]
-        plan = _plan_scan if eqn.primitive.name == "scan" else _plan_branches
+            smooth = enumerate(among(eqn.invars, self.smooth))
+            return [self._level_of_use(eqn, i) if s else Discard.ALL for i, s in smooth]
+        plan = _plan_scan if form_of(eqn) is Form.SCAN else _plan_branches
         exposed = any(among(eqn.outvars, self._exposed))
         outs = _crossing(map(self.level_of, eqn.outvars), exposed)
         bodies, levels = plan(eqn, among(eqn.invars, self.smooth), outs, exposed)
@@ -115,35 +124,52 @@ class Discards:
     def in_levels(self) -> list[Discard]:
         return list(map(self.level_of, self.jaxpr.invars))
 
-    def _level_of_use(self, eqn: JaxprEqn, i: int) -> Discard:
-        name, inherited = eqn.primitive.name, self.level(eqn)
+    def _level_of_use(self, eqn: Eqn, i: int) -> Discard:
+        selects, inherited = traits_of(eqn).selects, self.level(eqn)
         if reaches_outside(eqn):
             return Discard.NONE
-        if name == "select_n" or name in _DROPPING or (name == "scatter" and i == 0):
+        if selects is Selects.PLACES:
+            return Discard.ANYTHING if self._may_skip(eqn, i) else inherited
+        if selects is Selects.CASE:
             return Discard.ANYTHING
-        if (
-            name in (*EXTREMES, "clamp")
-            or is_relu(eqn)
-            or (name == "mul" and self.may_be_zero(eqn.invars[1 - i]))
-        ):
-            return max(inherited, Discard.NUMBERS)
-        if inherited == Discard.NONE or (name == "dot_general" and inherited < Discard.ANYTHING):
-            return Discard.NONE
-        is_known = (
-            name in (*MOVES, *WRITES, "dot_general")
-            or is_elementwise(eqn)
-            or mixed_axes(eqn) is not None
-        )
-        is_whole = all(getattr(var.aval, "size", 0) == 1 for var in eqn.outvars)
-        return inherited if is_known or is_whole else Discard.NONE
+        by_value = selects or self.has_zero_factor(eqn, i) or self.has_masked_logits(eqn, i)
+        return max(inherited, Discard.NUMBERS) if by_value else inherited
 
-    def may_be_zero(self, factor: Any) -> bool:
-        """Whether a factor is a mask. One that may be differentiated is not: its zero can move."""
-        if isinstance(factor, Literal):
-            return not np.all(factor.val)
-        if factor in self._constants:
-            return not np.all(np.asarray(self._constants[factor]))
-        return factor not in self.smooth
+    def has_zero_factor(self, eqn: Eqn, i: int) -> bool:
+        """Whether a mask may multiply the i-th operand, or its reciprocal."""
+        is_product = eqn.primitive in (lax.mul_p, lax.dot_general_p)
+        is_divisor = eqn.primitive is lax.div_p and i == 1
+        return (is_product or is_divisor) and self.zeros.may(eqn.invars[1 - i])
+
+    def has_masked_logits(self, eqn: Eqn, i: int) -> bool:
+        """Whether the i-th operand may have logits whose exponentials a mask holds at 0."""
+        x, out = eqn.invars[i], eqn.outvars[0]
+        return (
+            self.zeros.may(out) and traits_of(eqn).is_exponential and x.aval.shape == out.aval.shape
+        )
+
+    def _may_skip(self, eqn: Eqn, i: int) -> bool:
+        """Whether a move or a write may leave out some entries of its i-th operand."""
+        primitive, read = eqn.primitive, self._constants.value
+        if primitive is lax.pad_p:
+            return min(map(min, eqn.params["padding_config"]), default=0) < 0
+        if traits_of(eqn).layout is Layout.WRITES and primitive is not lax.scatter_p:
+            if i == 0 or eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+                return False
+            return not self._has_known_indices(eqn) or not places.targets(eqn, read).valid.all()
+        if primitive is not lax.gather_p or not self._has_known_indices(eqn):
+            return True
+        (coordinates, valid), shape = places.origins(eqn, 0, read), eqn.invars[0].aval.shape
+        whole = [
+            a for a in indexing_of(eqn).windows.values() if eqn.params["slice_sizes"][a] == shape[a]
+        ]
+        seen = np.zeros([n for a, n in enumerate(shape) if a not in whole], bool)
+        seen[tuple(c for a, c in enumerate(coordinates) if a not in whole)] = True
+        return not (valid.all() and seen.all())
+
+    def _has_known_indices(self, eqn: Eqn) -> bool:
+        sizes = [n for atom in (*eqn.invars, *eqn.outvars) for n in atom.aval.shape]
+        return eqn.invars[1] in self._constants and all(isinstance(n, int) and n for n in sizes)
 
 
 def _crossing(levels: Iterable[Discard], exposed: bool) -> list[Discard]:
@@ -157,19 +183,19 @@ def _of_any_branch(levels: Sequence[Discard]) -> Discard:
     return min(filter(is_partial, levels), default=max(min(levels), unused_by_some))
 
 
-def _plan_branches(eqn: JaxprEqn, smooth: Mask, levels: list[Discard], exposed: bool) -> Region:
-    index = [Discard.ALL] * (eqn.primitive.name == "cond")
-    plans = [Discards(body, smooth[len(index) :], levels, exposed) for body in regions.bodies(eqn)]
+def _plan_branches(eqn: Eqn, smooth: Mask, levels: list[Discard], exposed: bool) -> Region:
+    index = [Discard.ALL] * (form_of(eqn) is Form.COND)
+    plans = [Discards(body, smooth[len(index) :], levels, exposed) for body in bodies_of(eqn)]
     return Region(plans, index + list(map(_of_any_branch, zip(*map(Discards.in_levels, plans)))))
 
 
-def _plan_scan(eqn: JaxprEqn, smooth: Mask, levels: list[Discard], exposed: bool) -> Region:
+def _plan_scan(eqn: Eqn, smooth: Mask, levels: list[Discard], exposed: bool) -> Region:
     """What a step carries is used by the next step, as well as after the last."""
     fixed, carried = compat.scan_arity(eqn)
     carry = slice(fixed, fixed + carried)
     smooth = (*smooth[:fixed], *[True] * carried, *smooth[carry.stop :])
     while True:
-        plan = Discards(eqn.params["jaxpr"], smooth, levels, exposed)
+        plan = Discards(bodies_of(eqn)[0], smooth, levels, exposed)
         operands = plan.in_levels()
         lowered = [*_crossing(map(min, operands[carry], levels), exposed), *levels[carried:]]
         if lowered == levels:  # a carry that no step reads still needs its masks passed along

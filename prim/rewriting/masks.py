@@ -1,47 +1,41 @@
 """Which entries of a value reach the result. Each mask is computed when first asked for."""
 
-import operator
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Var
 
-from prim.core import autodiff, jaxprs
-from prim.core.dataflow import leading_to
-from prim.core.linearity import data_places
-from prim.core.products import factors_of
-from prim.core.results import unbroadcast
-from prim.core.values import Values, compact
+from prim.graph.axes import factors_of
+from prim.graph.dependence import Entries, either, needed, needed_inside, tied
+from prim.graph.equations import traits_of
+from prim.graph.surroundings import Surroundings
+from prim.graph.ties import Ties
+from prim.graph.traits import Layout, Selects
+from prim.graph.types import Array, Eqn, Value, Values, Var
+from prim.graph.values import compact
 from prim.rewriting import regions
-from prim.rewriting.discards import EXTREMES, WRITES, Discard, Discards, is_partial, is_relu
-from prim.rewriting.structure import MOVES, is_elementwise, mixed_axes
+from prim.rewriting.discards import Discard, Discards, is_partial
 
-Reader = Callable[[Any], Any]  # an atom -> its value
+_BEATS = {Selects.GREATEST: jnp.greater, Selects.LEAST: jnp.less}
 
 
 class Masks:
-    """For one run of a plan's jaxpr, given the masks of those outputs that are partly discarded."""
+    """For one run of a plan's jaxpr, given the masks of those outputs that are partly discarded.
 
-    def __init__(self, plan: Discards, args: Sequence[Any], outs: Sequence[Any]) -> None:
-        self.plan, self.values = plan, jaxprs.Environment(plan.jaxpr, args)
+    A predicate may come after what it discards, or from it. Then it is computed early.
+    """
+
+    def __init__(self, plan: Discards, args: Sequence[Value], outs: Sequence[Entries]) -> None:
+        self.plan, self.values = plan, Surroundings(plan.jaxpr, args)
         self._given = [(a, m) for a, m in zip(plan.jaxpr.outvars, outs) if m is not None]
-        self._makers = {v: (i, eqn) for i, eqn in enumerate(plan.jaxpr.eqns) for v in eqn.outvars}
-        self._masks: dict[Var, Any] = {}
-        self._regions: dict[JaxprEqn, tuple[Values, Values]] = {}
+        self._value = self.values.frozen
+        self._zeros = partial(plan.zeros.entries, read=self._value, known={})
+        self._masks: dict[Var, Array] = {}
+        self._regions: dict[Eqn, tuple[Values, Values]] = {}
+        self._functions: dict[Eqn, list[Entries] | None] = {}
 
-    def _value(self, atom: Any) -> Any:
-        """A predicate may come after what it discards, or from it. Then it is computed early."""
-        frozen = lambda atom: lax.stop_gradient(self.values.read(atom))
-        for eqn in leading_to(atom, self._makers, self.values):
-            self.values.update(zip(eqn.outvars, jaxprs.bind(eqn, list(map(frozen, eqn.invars)))))
-        return frozen(atom)
-
-    def kept(self, var: Var) -> Any:
+    def kept(self, var: Var) -> Array:
         """Which of a variable's entries reach the result."""
         plan, pending = self.plan, [var]
         while pending:
@@ -56,35 +50,60 @@ class Masks:
                 pending += [top, *later]
                 continue
             masks = [self.kept_by(eqn, i) for eqn, i in plan.uses[top]]
-            self._masks[top] = reduce(operator.or_, masks + [m for a, m in self._given if a is top])
+            self._masks[top] = either(masks + [m for a, m in self._given if a is top])
         return self._masks[var]
 
-    def kept_by(self, eqn: JaxprEqn, i: int) -> Any:
+    def kept_by(self, eqn: Eqn, i: int) -> Array:
         """Which entries of an equation's i-th operand reach the result through it."""
         if eqn in self.plan.inner:
             return self._through(eqn)[0][i]
-        name, outs = eqn.primitive.name, list(map(self.kept, eqn.outvars))
-        if is_elementwise(eqn):
-            return self._entry_by_entry(eqn, i, reduce(operator.or_, outs))
-        if name in MOVES or name in WRITES:
-            return _transposed(eqn, i, outs, self._value)
-        if name == "dot_general":
-            return _contracted(eqn, i, outs[0])
-        if (axes := mixed_axes(eqn)) is not None:
-            return _row_by_row(eqn, axes, outs[0], self._value)
-        anything = jnp.stack([out.any() for out in outs]).any()
-        return jnp.broadcast_to(anything, eqn.invars[i].aval.shape)
+        wanted, row = self.plan.outputs(eqn), traits_of(eqn)
+        outs: Values = [self.kept(var) if var in wanted else None for var in eqn.outvars]
+        if eqn not in self._functions:
+            self._functions[eqn] = needed_inside(eqn, outs, self._value)
+        if row.layout is Layout.ENTRYWISE and (lost := self._left_out(eqn, i)) is not None:
+            outs = [outs[0] & ~jnp.asarray(lost)]
+        inside = self._functions[eqn]
+        kept = needed(eqn, i, outs, self._value)
+        if kept is None:
+            return jnp.zeros(eqn.invars[i].aval.shape, bool)
+        if self.plan.has_masked_logits(eqn, i):
+            kept &= ~self._zeros(eqn.outvars[0])
+        if inside and inside[i] is not None:
+            return kept & inside[i]
+        if row.layout is Layout.ROWS and row.selects in _BEATS:
+            extreme = jnp.expand_dims(self._value(eqn.outvars[0]), eqn.params["axes"])
+            return kept & ~_BEATS[row.selects](extreme, self._value(eqn.invars[0]))
+        if eqn.primitive is lax.dot_general_p and self.plan.has_zero_factor(eqn, i):
+            other = needed(eqn, 1 - i, outs, self._value) & ~self._zeros(eqn.invars[1 - i])
+            theirs, own = ([*f.paired, *f.contracted] for f in factors_of(eqn)[:: 1 if i else -1])
+            return kept & tied(other, Ties(zip(theirs, own)), kept.shape)
+        return kept
 
-    def inside(self, eqn: JaxprEqn) -> Values:
+    def _left_out(self, eqn: Eqn, i: int) -> Entries:
+        """Where an elementwise equation's result owes nothing to its i-th operand."""
+        selects, operand = traits_of(eqn).selects, lambda i: self._value(eqn.invars[i])
+        if selects is Selects.CASE:
+            return jnp.asarray(operand(0)).astype(int) != i - 1
+        if selects in _BEATS:
+            return _BEATS[selects](operand(1 - i), operand(i))
+        if selects is Selects.BETWEEN:
+            low, x, high = map(operand, range(3))
+            return [(x > low) | (low > high), (x < low) | (x > high), (x < high) & (low < high)][i]
+        if selects is Selects.POSITIVE:
+            return operand(0) < 0
+        return self._zeros(eqn.invars[1 - i]) if self.plan.has_zero_factor(eqn, i) else None
+
+    def inside(self, eqn: Eqn) -> Values:
         """The masks that a region's bodies take for their results."""
         outs, carried = self._of_results(eqn), regions.carried(eqn)
         return self._through(eqn)[1] if compact(outs[:carried]) else outs
 
-    def _of_results(self, eqn: JaxprEqn) -> Values:
+    def _of_results(self, eqn: Eqn) -> Values:
         pairs = zip(eqn.outvars, self.plan.inner[eqn].bodies[0].out_levels)
         return [self.kept(var) if is_partial(level) else None for var, level in pairs]
 
-    def _through(self, eqn: JaxprEqn) -> tuple[Values, Values]:
+    def _through(self, eqn: Eqn) -> tuple[Values, Values]:
         if eqn not in self._regions:
             (plans, levels), outs = self.plan.inner[eqn], self._of_results(eqn)
             nothing = [
@@ -96,52 +115,6 @@ class Masks:
             self._regions[eqn] = regions.backwards(eqn, functions, xs, outs, nothing)
         return self._regions[eqn]
 
-    def _entry_by_entry(self, eqn: JaxprEqn, i: int, kept: Any) -> Any:
-        name, value = eqn.primitive.name, self._value
-        if name == "select_n":
-            kept &= jnp.asarray(value(eqn.invars[0])).astype(int) == i - 1
-        elif name in EXTREMES:
-            kept &= ~EXTREMES[name](value(eqn.invars[1 - i]), value(eqn.invars[i]))
-        elif name == "clamp":
-            low, x, high = map(value, eqn.invars)
-            loses = (x > low) | (low > high), (x < low) | (x > high), (x < high) & (low < high)
-            kept &= ~jnp.asarray(loses[i])
-        elif is_relu(eqn):
-            kept &= ~(value(eqn.invars[0]) < 0)
-        elif name == "mul" and self.plan.may_be_zero(eqn.invars[1 - i]):
-            kept &= value(eqn.invars[1 - i]) != 0
-        return unbroadcast(kept, eqn.invars[i].aval.shape).astype(bool)
-
 
 def _of_operands(plan: Discards, args: Values, outs: Values) -> Values:
     return list(map(Masks(plan, args, outs).kept, plan.jaxpr.invars))
-
-
-def _row_by_row(eqn: JaxprEqn, axes: Sequence[int], out: Any, value: Reader) -> Any:
-    """A row is kept if any entry that it gives is. An extreme keeps only those equal to it."""
-    (x,) = eqn.invars
-    is_reduced = out.ndim < x.aval.ndim
-    rows = jnp.expand_dims(out, axes) if is_reduced else out.any(tuple(axes), keepdims=True)
-    if beats := EXTREMES.get(eqn.primitive.name):
-        rows &= ~beats(jnp.expand_dims(value(eqn.outvars[0]), axes), value(x))
-    return jnp.broadcast_to(rows, x.aval.shape)
-
-
-def _transposed(eqn: JaxprEqn, i: int, outs: list[Any], value: Reader) -> Any:
-    """Entries move forwards as masks move backwards."""
-    data = data_places(eqn)
-    zeros = lambda atom: autodiff.zeros(atom.aval)
-    xs = [zeros(atom) if j in data else value(atom) for j, atom in enumerate(eqn.invars)]
-    _, pullback = jax.vjp(lambda x: jaxprs.bind(eqn, [*xs[:i], x, *xs[i + 1 :]]), xs[i])
-    return pullback([jnp.where(out, 1, zeros(var)) for out, var in zip(outs, eqn.outvars)])[0] != 0
-
-
-def _contracted(eqn: JaxprEqn, i: int, out: Any) -> Any:
-    """A row of a factor is kept if any entry of the product that it enters is."""
-    factors = factors_of(eqn)
-    own, other = factors[i], factors[1 - i]
-    start = len(own.paired) + (0 if i else len(own.free))
-    rows = out.any(tuple(range(start, start + len(other.free))))
-    rows = rows.reshape(rows.shape + (1,) * len(own.contracted))
-    rows = rows.transpose(np.argsort(own.order).tolist())
-    return jnp.broadcast_to(rows, eqn.invars[i].aval.shape)

@@ -1,36 +1,35 @@
 """Rewrite a jaxpr: the same values, with derivatives by our rules."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from prim.core import compat, jaxprs, walker
-from prim.core.compat import Settings
-from prim.core.dataflow import smooth_variables
-from prim.core.equations import body_of, library_body, name_of
-from prim.core.primitive import call_of
-from prim.core.recompute import SHORTCUT, Recomputed
-from prim.core.values import Values
-from prim.rewriting import identities, library
+from prim.core.recompute import Recomputed
+from prim.graph import compat, jaxprs, library, walker
+from prim.graph.bodies import is_plain
+from prim.graph.calls import call_of
+from prim.graph.compat import Settings
+from prim.graph.dataflow import smooth_variables
+from prim.graph.surroundings import Surroundings
+from prim.graph.types import Eqn, Jaxpr, Value, Values
+from prim.rewriting import equivalents, identities
 from prim.rewriting.regions import is_region
 from prim.rewriting.shields import shielded
 from prim.rewriting.stand_in import standing_in
-from prim.rewriting.surroundings import Surroundings
+
+# The name scope of a rewritten function's equations, by which `explain` knows them.
+SCOPE = "prim.rewrite"
 
 
-def _opened(eqn: JaxprEqn) -> ClosedJaxpr | None:
-    """All calls are opened, but for those that are to be replaced whole."""
-    body = body_of(eqn)
-    if body and eqn.primitive.name == "custom_jvp_call":  # some versions give logsumexp a rule
-        is_logsumexp = name_of(eqn) == "logsumexp_impl" and library_body(eqn) is not None
-        return body if is_logsumexp or name_of(eqn) == SHORTCUT else None
-    return None if body and library.op_for(eqn) else jaxprs.jit_body(eqn)
+def _opens(eqn: Eqn) -> bool:
+    """All of JAX's calls are opened, but for those that are to be replaced whole."""
+    if library.function_of(eqn) == "logsumexp":  # its rule fails where all the logits are -inf
+        return True
+    return is_plain(eqn) and not call_of(eqn) and not equivalents.op_for(eqn)
 
 
-def rewritten(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+def rewritten(jaxpr: Jaxpr) -> Jaxpr:
     """A jaxpr of the same type and values: first with ops and identities put in, then shielded."""
     body, tracers = jaxprs.without_tracers(jaxpr)
     with Settings.current().lenient().entered():
@@ -41,29 +40,28 @@ def rewritten(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     )
 
 
-def _run_rewritten(jaxpr: ClosedJaxpr, args: Sequence[Any]) -> Values:
-    return jaxprs.evaluate(rewritten(jaxpr), args)
+def _run_rewritten(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
+    return jaxprs.evaluate(rewritten(jaxpr), args, jaxprs.keeping_sources())
 
 
-def _substitute(jaxpr: ClosedJaxpr, args: Sequence[Any]) -> Values:
-    jaxpr = jaxprs.prune(jaxprs.inline(jaxpr, _opened))
+def _substitute(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
+    jaxpr = walker.opened(jaxpr, _opens)
     smooth, around = smooth_variables(jaxpr, (True,) * len(args)), Surroundings(jaxpr, args)
 
-    def replace(eqn: JaxprEqn, xs: Values) -> Values:
+    def replace(eqn: Eqn, xs: Values) -> Values:
         if smooth.isdisjoint(eqn.outvars):
             return jaxprs.bind(eqn, xs)
         if isinstance(call := call_of(eqn), Recomputed):
             return Recomputed(rewritten(call.body()), call.settings)(*xs)
         equals = (identity(eqn, around) for identity in identities.ALL)
         better = next((equal for equal in equals if equal is not None), None)
-        if better is None and (op := library.op_for(eqn)):
+        if better is None and (op := equivalents.op_for(eqn)):
             better = op(*xs)
-            if library.computes_the_same_bits(eqn.primitive.name, tuple(map(jax.typeof, xs))):
+            if equivalents.computes_the_same_bits(eqn, op, xs):
                 return [better]
         if better is None:  # a region is shielded together with what is around it
-            return walker.bind_with_bodies(
-                eqn, xs, _substitute if is_region(eqn) else _run_rewritten
-            )
+            return walker.descend(eqn, xs, _substitute if is_region(eqn) else _run_rewritten)
         return [standing_in(better, *jaxprs.bind(eqn, lax.stop_gradient(xs)))]
 
-    return around.run(jaxpr, walker.keeping_sources(replace))
+    with jax.named_scope(SCOPE):
+        return around.run(jaxpr, jaxprs.keeping_sources(replace))

@@ -5,40 +5,42 @@ give wrong numbers elsewhere. So the entries that are provably discarded are cut
 as users do by hand with a second `where`. No value changes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from prim.core import dispatch, jaxprs, walker
-from prim.core.dataflow import among
-from prim.core.equations import op_of, uses_references
-from prim.core.values import Values, merge, selected
-from prim.rewriting import regions
+from prim.core import dispatch
+from prim.core.binding import Application
+from prim.graph import bodies, jaxprs, walker
+from prim.graph.calls import call_of
+from prim.graph.dataflow import among, is_inexact, uses_references
+from prim.graph.dependence import is_by_rows
+from prim.graph.equations import has_constant_slopes, is_regular, our_op, reaches_outside, traits_of
+from prim.graph.ties import ties_of
+from prim.graph.traits import Calculus, Form, Layout
+from prim.graph.types import Array, Eqn, Jaxpr, Literal, Value, Values
+from prim.graph.values import merge, selected
 from prim.rewriting.discards import Discard, Discards, is_partial
-from prim.rewriting.hazards import has_constant_slopes, is_tame
 from prim.rewriting.masks import Masks
 from prim.rewriting.stand_in import standing_in
-from prim.rewriting.structure import ELEMENTWISE, is_elementwise, reaches_outside
 
 
-def _needs_shield(eqn: JaxprEqn, plan: Discards) -> bool:
+def _needs_shield(eqn: Eqn, plan: Discards) -> bool:
     if eqn in plan.inner:
         return any(map(_has_shields, plan.inner[eqn].bodies))
     if not is_partial(level := plan.level(eqn)) or has_constant_slopes(eqn) or reaches_outside(eqn):
         return False
-    return level == Discard.ANYTHING or not is_tame(eqn)
+    return level == Discard.ANYTHING or not is_regular(eqn)
 
 
 def _has_shields(plan: Discards) -> bool:
     return any(_needs_shield(eqn, plan) for eqn in plan.jaxpr.eqns)
 
 
-def shielded(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
+def shielded(jaxpr: Jaxpr) -> Jaxpr:
     if any(map(uses_references, walker.equations(jaxpr))):  # a write is a use that no result shows
         return jaxpr
     count = len(jaxpr.outvars)
@@ -48,46 +50,100 @@ def shielded(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     return jax.make_jaxpr(lambda *args: _run(plan, args, [None] * count))(*jaxpr.in_avals)
 
 
-def _run(plan: Discards, args: Sequence[Any], kept: Values) -> Values:
+def _run(plan: Discards, args: Sequence[Value], kept: Values) -> Values:
     masks = Masks(plan, args, kept)
 
-    def apply(eqn: JaxprEqn, xs: Values) -> Values:
+    def apply(eqn: Eqn, xs: Values) -> Values:
         return _shield(eqn, xs, masks) if _needs_shield(eqn, plan) else jaxprs.bind(eqn, xs)
 
-    outs = masks.values.run(plan.jaxpr, walker.keeping_sources(apply))
+    outs = masks.values.run(plan.jaxpr, jaxprs.keeping_sources(apply))
     is_unused = [level == Discard.ALL for level in plan.out_levels]
     return merge(lax.stop_gradient(selected(outs, is_unused)), is_unused, outs)
 
 
-def _gate(kept: Any, x: Any) -> Any:
+def _gate(kept: Array, x: Array) -> Array:
     """x, with no derivative passing in either direction where it is not kept."""
     return jnp.where(kept, x, lax.stop_gradient(x))
 
 
-def _shield(eqn: JaxprEqn, xs: Values, masks: Masks) -> Values:
+def _shield(eqn: Eqn, xs: Values, masks: Masks) -> Values:
     plan = masks.plan
     if eqn in plan.inner:
-        bodies = [partial(_run, body) for body in plan.inner[eqn].bodies]
-        return regions.forwards(eqn, bodies, xs, masks.inside(eqn))
+        plans = dict(zip((b.jaxpr for b in bodies.bodies_of(eqn)), plan.inner[eqn].bodies))
+        run = lambda body, xs: _run(
+            plans[body.jaxpr], xs[: len(body.invars)], xs[len(body.invars) :]
+        )
+        return bodies.rebuild(eqn, xs, run, extra=masks.inside(eqn))
     smooth, wanted = among(eqn.invars, plan.smooth), plan.outputs(eqn)
-    if eqn.primitive.name == "dot_general":  # a discarded row would reach the other's gradient
-        clean = [jnp.where(masks.kept_by(eqn, i), x, 0) for i, x in enumerate(xs)]
-        return [standing_in(*jaxprs.bind(eqn, clean), *jaxprs.bind(eqn, lax.stop_gradient(xs)))]
-    shapes = {atom.aval.shape for atom, s in zip(eqn.invars, smooth) if s} | {wanted[0].aval.shape}
-    if is_elementwise(eqn) and len(eqn.outvars) == 1 and (len(shapes) == 1 or _can_widen(eqn)):
+    shapes = {atom.aval.shape for atom in selected(eqn.invars, smooth)} | {wanted[0].aval.shape}
+    widened = _widened(eqn) if len(shapes) > 1 else partial(jaxprs.bind, eqn)
+    if len(eqn.outvars) == 1 and widened and traits_of(eqn).layout is Layout.ENTRYWISE:
         # An operand that is broadcast is gated after it, or its sum would take in the NaN.
-        kept = masks.kept(wanted[0])
-        xs = [_gate(kept, x) if s else x for x, s in zip(xs, smooth)]
-        op = op_of(eqn) if len(shapes) > 1 else None
-        outs = [dispatch.call(op, xs)] if op else jaxprs.bind(eqn, xs)
+        outs = widened([_gate(masks.kept(wanted[0]), x) if s else x for x, s in zip(xs, smooth)])
+    elif _shares_entries(eqn):
+        clean = jaxprs.bind(eqn, [_cleaned(eqn, i, x, masks) for i, x in enumerate(xs)])
+        outs = jaxprs.bind(eqn, lax.stop_gradient(xs))
+        outs = [
+            standing_in(a, b) if v in wanted else b for v, a, b in zip(eqn.outvars, clean, outs)
+        ]
+        if traits_of(eqn).calculus is Calculus.BILINEAR:
+            return outs
     else:
         gated = lambda i, x: _gate(masks.kept_by(eqn, i), x) if smooth[i] else x
         outs = jaxprs.bind(eqn, [gated(i, x) for i, x in enumerate(xs)])
     return [_gate(masks.kept(v), y) if v in wanted else y for v, y in zip(eqn.outvars, outs)]
 
 
-def _can_widen(eqn: JaxprEqn) -> bool:
-    """Whether the equation can be run again on operands of its result's shape."""
-    if op := op_of(eqn):
-        return op.is_ours and len(op.wrt) == len(eqn.invars) and not op.attrs
-    return eqn.primitive.name in ELEMENTWISE
+def _widened(eqn: Eqn) -> Callable[[Values], Values] | None:
+    """An elementwise equation as a function of operands of its result's shape, if it can be one."""
+    if bodies.form_of(eqn) is None:
+        return partial(jaxprs.bind, eqn)
+    call = call_of(eqn)
+    if our_op(eqn) and isinstance(inner := call.unmapped(), Application):  # type: ignore[union-attr]
+        op = inner.site.op
+        if len(op.wrt) == len(eqn.invars) and not op.attrs:
+            return lambda xs: [dispatch.call(op, xs)]
+    return None
+
+
+def _shares_entries(eqn: Eqn) -> bool:
+    """Whether a kept entry may meet a discarded one, as a layer's weights meet a padded row.
+
+    A gate does not help there: the kept entry's own gradient takes in 0 times NaN.
+    """
+    row = traits_of(eqn)
+    if row.calculus is Calculus.BILINEAR or row.layout not in (
+        Layout.ROWS,
+        Layout.BODY,
+        Layout.ENTRYWISE,
+    ):
+        return True
+    floats = [i for i, atom in enumerate(eqn.invars) if is_inexact(atom.aval)]
+    rows = {frozenset(dict(out[i])) for out in ties_of(eqn) for i in floats if i in out}
+    is_function = bodies.form_of(eqn) in (Form.CUSTOM, Form.CALL)
+    return (len(floats) > 1 and len(rows) > 1) or (is_function and not is_by_rows(eqn))
+
+
+def _cleaned(eqn: Eqn, i: int, x: Value, masks: Masks) -> Value:
+    """The operand, with harmless constants for its discarded entries.
+
+    0 harms no primitive that shares entries. A function's domain is unknown, but holds a kept row.
+    """
+    if not is_inexact(eqn.invars[i].aval) or isinstance(eqn.invars[i], Literal):
+        return x
+    kept, frozen = masks.kept_by(eqn, i), lax.stop_gradient(jnp.asarray(x))
+    if bodies.form_of(eqn) is None or not frozen.size:
+        return jnp.where(kept, x, 0)
+    rows = {a for out in ties_of(eqn) for _, a in out.get(i, ())}
+    fill = _first_kept(frozen, kept, rows)
+    if not is_by_rows(eqn):  # that row may be only partly kept
+        entry = _first_kept(frozen, kept, range(frozen.ndim))
+        fill = jnp.where(_first_kept(kept, kept, rows), fill, entry)
+    return jnp.where(kept, x, fill)
+
+
+def _first_kept(x: Array, kept: Array, axes: Collection[int]) -> Array:
+    """The first row along these axes that has a kept entry."""
+    rows = kept.any([a for a in range(x.ndim) if a not in axes], keepdims=True)
+    is_first = jnp.arange(rows.size).reshape(rows.shape) == rows.argmax()
+    return jnp.where(is_first, x, jnp.zeros_like(x)).sum(tuple(axes), keepdims=True, dtype=x.dtype)

@@ -6,25 +6,27 @@ from typing import Any
 
 import jax
 
-from prim.core import compat, jaxprs, templates, walker
-from prim.core.compat import Settings
-from prim.core.values import Values
+from prim.core import templates
+from prim.graph import jaxprs, tracing
+from prim.graph.compat import Settings
+from prim.graph.tracing import is_array
+from prim.graph.types import Values
 from prim.rewriting.rewriter import rewritten
 
 _CACHED = 256  # signatures for each rewritten function
 
-IsTraced = Callable[[Any], bool]
+IsTraced = Callable[[object], bool]
 
 
-def _is_data(leaf: Any) -> bool:
-    return type(leaf) is float or templates.is_array(leaf)
+def _is_data(leaf: object) -> bool:
+    return type(leaf) is float or is_array(leaf)
 
 
-def _is_jax_array(leaf: Any) -> bool:
+def _is_jax_array(leaf: object) -> bool:
     return isinstance(leaf, jax.Array)
 
 
-def _any_tracer(values: Any) -> bool:
+def _any_tracer(values: Values) -> bool:
     return any(isinstance(value, jax.core.Tracer) for value in values)
 
 
@@ -39,13 +41,13 @@ class _Staged:
             self.mutates = [tree] == [same] and any(a is not b for a, b in zip(before, after))
             return result
 
-        self.jaxpr, _, self.build = walker.stage(run, call, {}, is_traced)
+        self.jaxpr, _, self.build = tracing.stage(run, call, {}, is_traced)
         self.closes_over_tracers = _any_tracer(self.jaxpr.consts)
 
     @functools.cached_property
     def _better(self) -> Callable[..., Values]:
         better = rewritten(self.jaxpr)
-        return jax.jit(lambda *xs: jaxprs.evaluate(better, xs), inline=compat.INLINE_EARLY)
+        return jax.jit(lambda *xs: jaxprs.evaluate(better, xs, jaxprs.keeping_sources()))
 
     def __call__(self, xs: Values, original: Callable[[], Any]) -> Any:
         if not self.closes_over_tracers and not _any_tracer(xs):  # no derivative is being taken
@@ -88,7 +90,7 @@ def rewrite(f: Callable[..., Any]) -> Callable[..., Any]:
     if not callable(f):
         raise TypeError(f"rewrite: f must be a function, but is {f!r}.")
     cache: dict[Any, _Staged | None] = {}
-    has_weights = any(map(templates.is_array, jax.tree.leaves(f)))
+    has_weights = any(map(is_array, jax.tree.leaves(f)))
     function = f if has_weights else lambda *args, **kwargs: f(*args, **kwargs)
 
     def staged(call: Any, is_traced: IsTraced, may_fail: bool) -> _Staged | None:
@@ -113,7 +115,7 @@ def rewrite(f: Callable[..., Any]) -> Callable[..., Any]:
         leaves = jax.tree.leaves(call)
         # A float or a NumPy array is usually data. It is static if f needs its value, as it does
         # a dropout rate's or a mask's.
-        choices = {tuple(map(t, leaves)): t for t in (_is_data, templates.is_array, _is_jax_array)}
+        choices = {tuple(map(t, leaves)): t for t in (_is_data, is_array, _is_jax_array)}
         for i, is_traced in enumerate(choices.values(), 1):
             if found := staged(call, is_traced, may_fail=i < len(choices)):
                 return found(list(filter(is_traced, leaves)), lambda: f(*args, **kwargs))

@@ -1,11 +1,9 @@
 """Take a value from the user's code and its derivatives from an equal expression."""
 
-from typing import Any
-
 import jax
 from jax import Array
 
-from prim.core.op import op
+from prim.core.op import builtin
 
 
 @jax.custom_jvp
@@ -16,7 +14,7 @@ def _second(y: Array, value: Array) -> Array:
 _second.defjvp(lambda xs, tangents: (_second(*xs), tangents[0]))
 
 
-@op(wrt="y", kind="elementwise")
+@builtin(wrt="y", kind="elementwise")
 def _with_value(y: Array, value: Array) -> Array:
     return _second(y, value)
 
@@ -26,6 +24,6 @@ def _with_value_grad(out_grad: Array) -> Array:
     return out_grad
 
 
-def standing_in(y: Array, value: Any) -> Array:
+def standing_in(y: Array, value: Array) -> Array:
     """`value`, bit for bit, with y's derivatives. y itself is computed only if they need it."""
     return _with_value(y.astype(value.dtype).reshape(value.shape), value)

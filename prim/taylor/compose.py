@@ -10,21 +10,23 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from prim.core import autodiff
-from prim.core.values import add_all
+from prim.graph import autodiff
+from prim.graph.types import Value, Values
+from prim.graph.values import add_all
 from prim.taylor.jet import Jet, Space
 from prim.taylor.series import scaled
+from prim.taylor.slots import Slots
 
-Coefficients = Sequence[Any]  # of orders 1, 2, ...; None is zero
+Coefficients = Sequence[Value]  # of orders 1, 2, ...; None is zero
 
 
-def _dot(xs: Coefficients, ys: Coefficients) -> Any:
+def _dot(xs: Coefficients, ys: Coefficients) -> Value:
     return add_all(x * y for x, y in zip(xs, ys) if x is not None and y is not None)
 
 
-def _powers(u: Coefficients, order: int) -> list[list[Any]]:
+def _powers(u: Coefficients, order: int) -> list[Values]:
     """For each order k, the k-th coefficient of u, u ** 2, ..., u ** k. u has no constant term."""
-    u, table = [*u, None], list[list[Any]]()
+    u, table = [*u, None], list[Values]()
     for k in range(1, order + 1):
         lower = [table[k - j - 1] for j in range(1, k)]
         higher = [_dot(u, [row[m - 1] for row in lower if len(row) >= m]) for m in range(1, k)]
@@ -32,7 +34,9 @@ def _powers(u: Coefficients, order: int) -> list[list[Any]]:
     return table
 
 
-def _substitute(space: Space, slots: Any, f: Coefficients, powers: Any, top: Any) -> Any:
+def _substitute(
+    space: Space, slots: Slots, f: Coefficients, powers: list[Values], top: Value
+) -> Value:
     """The sum of f[m] u ** m, which is linear in f."""
     lifted = list(map(space.lift, f))
     along = [_dot(lifted, row) for row in powers[: space.depth]]
@@ -43,18 +47,20 @@ def _substitute(space: Space, slots: Any, f: Coefficients, powers: Any, top: Any
     return along, add_all([_dot(f, [top]), space.total(_dot(lifted, powers[-1]), slots)])
 
 
-def _step(space: Space, slots: Any, f: Coefficients, along: Coefficients, top: Any) -> Any:
+def _step(space: Space, slots: Slots, f: Coefficients, along: Coefficients, top: Value) -> Value:
     return _substitute(space, slots, f, _powers(along, space.order), top)
 
 
-def _integral(space: Space, slots: Any, z: Coefficients, along: Coefficients, top: Any) -> Any:
+def _integral(
+    space: Space, slots: Slots, z: Coefficients, along: Coefficients, top: Value
+) -> Value:
     """y from y' = z x'. `top` is what x's own top coefficient adds."""
     orders = range(1, space.order + 1)
     y = [_dot(z[k - 1 :: -1], [scaled(c, j / k) for j, c in enumerate(along, 1)]) for k in orders]
     return (y[:-1], add_all([top, space.total(y[-1], slots)])) if space.collapsed else (y, None)
 
 
-def _step_jvp(space: Space, slots: Any, primals: Any, tangents: Any) -> Any:
+def _step_jvp(space: Space, slots: Slots, primals: Value, tangents: Value) -> Value:
     """A change dx(t) changes f(x(t)) by f'(x(t)) dx(t).
 
     That is one product of two series, where differentiating the powers of x would go through
@@ -80,7 +86,7 @@ def _step_jvp(space: Space, slots: Any, primals: Any, tangents: Any) -> Any:
     return out, (list(map(fill, out[0], moved)), fill(out[1], moved_top))
 
 
-def _unless_zero(tangent: Any) -> Any:
+def _unless_zero(tangent: Value) -> Value:
     """None for a zero. A bundle that is zero in only some directions gets arrays for those."""
     is_zero = lambda t: type(t) is SymbolicZero
     if all(map(is_zero, jax.tree.leaves(tangent))):
@@ -88,11 +94,11 @@ def _unless_zero(tangent: Any) -> Any:
     return jax.tree.map(lambda t: autodiff.zeros(t.aval) if is_zero(t) else t, tangent)
 
 
-def compose(space: Space, value: Any, f: Coefficients, x: Jet) -> Jet:
+def compose(space: Space, value: Value, f: Coefficients, x: Jet) -> Jet:
     """The jet of a function whose value and Taylor coefficients at x's value are given."""
     step: Any = partial(_step, space, x.slots)
     if space.order > 2 and not isinstance(space.weights, jax.core.Tracer):
         step = jax.custom_jvp(lambda *args: _step(space, x.slots, *args))
         step.defjvp(partial(_step_jvp, space, x.slots), symbolic_zeros=True)
     along, top = step(list(f), list(x.along), x.top)
-    return Jet(value, tuple(along), top, x.slots, x.motion)
+    return Jet(value, tuple(along), top, x.slots)

@@ -4,22 +4,25 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from prim.graph.types import Value
+
 Direction = tuple[int, ...]
 
 
 class Stencil(NamedTuple):
-    directions: Any  # (count, size)
-    weights: Any  # (count,)
-    to_gradient: Any = None  # (size, count), unless the directions are the axes
+    directions: Value  # (count, size)
+    weights: Value  # (count,)
+    to_gradient: Value = None  # (size, count), unless the directions are the axes
 
 
-def for_laplacian(size: int, weights: Any, is_matrix: bool, spanning: bool) -> Stencil:
+def for_laplacian(size: int, weights: Value, is_matrix: bool, spanning: bool) -> Stencil:
     """If `spanning`, the directions must also give the gradient."""
     traced = isinstance(weights, jax.core.Tracer)
     if not is_matrix or (not traced and np.array_equal(weights, np.diag(np.diag(weights)))):
@@ -27,18 +30,48 @@ def for_laplacian(size: int, weights: Any, is_matrix: bool, spanning: bool) -> S
     elif traced:
         # An eigendecomposition has no derivative at the identity. Instead, with r a row of the
         # weights, e H r = ((e + r) H (e + r) - (e - r) H (e - r)) / 4.
-        scale = jax.lax.stop_gradient(jnp.abs(weights).max(axis=1))
-        scale = jnp.where(scale > 0, scale, 1)
-        rows, eye = weights / scale[:, None], np.eye(size)
+        units = _units(jax.lax.stop_gradient(weights), jnp)
+        axes, rows, ones = jnp.diag(units), weights / units[:, None], jnp.ones(size)
         both = lambda a, b, axis=0: jnp.concatenate([a, b], axis)
-        return Stencil(both(eye + rows, eye - rows), both(scale, -scale) / 4, both(eye, eye, 1) / 2)
+        back = jnp.diag(0.5 / units)
+        return Stencil(both(axes + rows, axes - rows), both(ones, -ones) / 4, both(back, back, 1))
     else:
-        values, vectors = np.linalg.eigh((weights + weights.T) / 2)
-        values[np.abs(values) <= size * np.finfo(float).eps * np.abs(values).max()] = 0
-        stencil = Stencil(vectors.T, values, vectors)
+        directions, values = _as_squares((weights + weights.T) / 2)
+        stencil = Stencil(directions, values, np.linalg.inv(directions) if spanning else None)
     if traced or spanning or not stencil.weights.any():
         return stencil
     return Stencil(stencil.directions[stencil.weights != 0], stencil.weights[stencil.weights != 0])
+
+
+def _units(weights: Value, xp: ModuleType) -> Value:
+    """A scale for each variable, in which the largest weight of each row is about 1 (Ruiz)."""
+    sizes, units = xp.abs(weights) + xp.abs(weights.T), xp.ones(len(weights))
+    for _ in range(10):  # each round halves the exponent of what is left
+        largest = (sizes / units / units[:, None]).max(1) / 2
+        units = units * xp.sqrt(xp.where(largest > 0, largest, 1))
+    return units
+
+
+def _as_squares(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Directions v and numbers w whose terms w v v' add up to a symmetric matrix.
+
+    Elimination errs in each entry relative to that entry's own terms. An eigendecomposition errs
+    relative to the largest eigenvalue, and loses the small ones.
+    """
+    from scipy.linalg import ldl  # which comes with JAX, and is slow to import
+
+    units: np.ndarray = np.exp2(np.round(np.log2(_units(weights, np))))
+    order = np.argsort(-units, kind="stable")  # so that no gradient is divided by a small unit
+    lower, pivots, _ = ldl((weights / units / units[:, None])[np.ix_(order, order)])
+    values = np.diag(pivots).copy()
+    for k in np.flatnonzero(np.diag(pivots, 1)):
+        values[k : k + 2], turn = np.linalg.eigh(pivots[k : k + 2, k : k + 2])
+        lower[:, k : k + 2] = lower[:, k : k + 2] @ turn
+    rounding = 4 * len(values) * np.finfo(float).eps * (lower**2 @ np.abs(values))
+    values[(lower**2 * np.abs(values) <= rounding[:, None]).all(0)] = 0
+    directions = lower[np.argsort(order)].T * units
+    lengths = np.abs(directions).max(1)
+    return directions / lengths[:, None], values * lengths**2
 
 
 def for_biharmonic(size: int) -> Stencil:

@@ -4,27 +4,25 @@ A layer often takes a particle's own features beside a broadcast mean over all p
 apart, the first keep their few directions, and the mean is multiplied once, not for each particle.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from prim.core import jaxprs, walker
-from prim.core.dataflow import among, dependents
-from prim.core.products import Factor, factors_of
-from prim.core.values import Values, add_all
-from prim.rewriting.surroundings import Surroundings
+from prim.graph import jaxprs, tracing
+from prim.graph.axes import Factor, factors_of
+from prim.graph.dataflow import among, dependents
+from prim.graph.surroundings import Surroundings
+from prim.graph.types import Atom, Eqn, Jaxpr, Values
+from prim.graph.values import add_all
 
 
-def distributed(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
-    joined = {e.outvars[0]: e for e in jaxpr.eqns if e.primitive.name == "concatenate"}
+def distributed(jaxpr: Jaxpr) -> Jaxpr:
+    joined = {e.outvars[0]: e for e in jaxpr.eqns if e.primitive is lax.concatenate_p}
     moving = dependents(jaxpr, (True,) * len(jaxpr.invars))
 
-    def is_layer(eqn: JaxprEqn) -> bool:
+    def is_layer(eqn: Eqn) -> bool:
         """Whether it is `concatenate(parts, -1) @ matrix`, for a matrix that does not move."""
-        if eqn.primitive.name != "dot_general" or among(eqn.invars, moving) != (True, False):
+        if eqn.primitive is not lax.dot_general_p or among(eqn.invars, moving) != (True, False):
             return False
         x, (left, right) = eqn.invars[0], factors_of(eqn)
         last = x.aval.ndim - 1
@@ -35,21 +33,21 @@ def distributed(jaxpr: ClosedJaxpr) -> ClosedJaxpr:
     def run(*args: jax.Array) -> Values:
         around = Surroundings(jaxpr, args)
 
-        def apply(eqn: JaxprEqn, xs: Values) -> Values:
+        def apply(eqn: Eqn, xs: Values) -> Values:
             if eqn not in layers:
                 return jaxprs.bind(eqn, xs)
             parts = [_before_broadcast(atom, around) for atom in joined[eqn.invars[0]].invars]
             return [_product_by_parts(eqn, parts, xs[1])]
 
-        return around.run(jaxpr, walker.keeping_sources(apply))
+        return around.run(jaxpr, jaxprs.keeping_sources(apply))
 
     layers = set(filter(is_layer, jaxpr.eqns))
-    return jaxprs.trace(run, jaxpr.in_avals).jaxpr if layers else jaxpr
+    return tracing.trace(run, jaxpr.in_avals).jaxpr if layers else jaxpr
 
 
-def _before_broadcast(atom: Any, around: Surroundings) -> jax.Array:
+def _before_broadcast(atom: Atom, around: Surroundings) -> jax.Array:
     """The atom's value, with size 1 on each axis but the last that it was broadcast along."""
-    eqn = around.maker(atom, "broadcast_in_dim")
+    eqn = around.maker(atom, lax.broadcast_in_dim_p)
     if eqn is None:
         return around.read(atom)
     sizes = dict(zip(eqn.params["broadcast_dimensions"], eqn.invars[0].aval.shape))
@@ -58,7 +56,7 @@ def _before_broadcast(atom: Any, around: Surroundings) -> jax.Array:
     return jnp.broadcast_to(part, (*shape[:-1], atom.aval.shape[-1]))
 
 
-def _product_by_parts(eqn: JaxprEqn, parts: Values, matrix: jax.Array) -> jax.Array:
+def _product_by_parts(eqn: Eqn, parts: Values, matrix: jax.Array) -> jax.Array:
     terms, start = [], 0
     for part in parts:
         size = part.shape[-1]

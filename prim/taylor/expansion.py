@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from prim.core import compat, walker
-from prim.core.compat import Settings
-from prim.core.values import add_all
+from prim.graph import compat, tracing
+from prim.graph.compat import Settings
+from prim.graph.types import Array, Value
+from prim.graph.values import add_all
 from prim.rewriting.rewriter import rewritten
 from prim.taylor import directions as stencils
-from prim.taylor import motion, slots
+from prim.taylor import slots
 from prim.taylor.directions import Direction, Stencil
 from prim.taylor.interpreter import Interpreter
 from prim.taylor.jet import Jet, Space
 
 _FLOAT16_ORDER = 7  # 1 / 8! is below its smallest normal number
-_FEW = 6  # directions; up to this many are always carried in full
 
 
 class Expansion:
@@ -37,10 +37,10 @@ class Expansion:
             flat, self._tree = jax.tree.flatten(out)
             return list(map(jnp.asarray, flat)), aux
 
-        jaxpr, _, self._build = walker.stage(leaves, (x,), {})
+        jaxpr, _, self._build = tracing.stage(leaves, (x,), {})
         self.name, self.x, self._jaxpr = name, x, rewritten(jaxpr)
 
-    def jets(self, space: Space, directions: Any) -> list[Jet]:
+    def jets(self, space: Space, directions: Value) -> list[Jet]:
         """The jets of f's leaves, with a row of coefficients for each row of `directions`."""
         if self.x.dtype == np.float16 and space.order > _FLOAT16_ORDER:
             raise TypeError(
@@ -54,15 +54,13 @@ class Expansion:
         self.aux = self._build([jet.value for jet in jets])[1]
         return [jet.map_along(space.rows, None) for jet in jets[: self._tree.num_leaves]]
 
-    def _seed(self, space: Space, directions: Any) -> Jet:
-        x, where, moving = self.x, None, None
-        if len(directions) > _FEW and isinstance(directions, np.ndarray):
+    def _seed(self, space: Space, directions: Value) -> Jet:
+        x, where = self.x, None
+        if isinstance(directions, np.ndarray):
             directions, where = slots.for_directions(directions, x.shape)
-        if where is None and isinstance(directions, np.ndarray):
-            moving = motion.if_partial(directions.reshape(len(directions), *x.shape) != 0)
         first = space.from_rows(directions.reshape((len(directions), *x.shape)).astype(x.dtype))
         first = jax.tree.map(lambda c: compat.vary(c, compat.varying_axes(jax.typeof(x))), first)
-        return Jet(x, (first, *[None] * (space.depth - 1)), None, where, moving)
+        return Jet(x, (first, *[None] * (space.depth - 1)), None, where)
 
     def _like_out(self, leaves: Iterable[Any]) -> Any:
         return jax.tree.unflatten(self._tree, list(leaves))
@@ -123,12 +121,12 @@ class Expansion:
         return jnp.moveaxis(first, 0, -1).reshape(shape)
 
 
-def _term(jet: Jet, order: int, row: int, factor: float) -> Any:
+def _term(jet: Jet, order: int, row: int, factor: float) -> Array:
     rows = jet.along[order - 1]
     return _times(None if rows is None else rows[row], factor, jet.value)
 
 
-def _times(coefficient: Any, factor: float, like: Any) -> Any:
+def _times(coefficient: Value, factor: float, like: Value) -> Array:
     if coefficient is None:
         return jnp.zeros_like(like)
     dtype = jnp.result_type(like)

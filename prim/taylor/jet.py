@@ -3,13 +3,15 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
-from prim.core.values import add_all
+from prim.graph.bodies import Carrier
+from prim.graph.types import Value
+from prim.graph.values import add_all
 
 # Up to this many directions are kept as separate arrays. Then every elementwise step is a plain
 # loop and a sum over the directions is a few additions, which fuse where a reduction does not.
@@ -21,17 +23,17 @@ _SEPARATE = 4
 class Bundle:
     """One coefficient of a few directions, as an array for each."""
 
-    parts: tuple[Any, ...]
+    parts: tuple[Value, ...]
 
-    def _pairs(self, other: Any) -> Any:
+    def _pairs(self, other: Value) -> Value:
         return zip(
             self.parts, other.parts if isinstance(other, Bundle) else itertools.repeat(other)
         )
 
-    def __add__(self, other: Any) -> "Bundle":
+    def __add__(self, other: Value) -> "Bundle":
         return Bundle(tuple(a + b for a, b in self._pairs(other)))
 
-    def __mul__(self, other: Any) -> "Bundle":
+    def __mul__(self, other: Value) -> "Bundle":
         return Bundle(tuple(a * b for a, b in self._pairs(other)))
 
 
@@ -44,18 +46,15 @@ class Jet:
         along: those of orders 1, 2, ... Each is an array for one direction, a bundle for a few,
             and an array with a leading axis of slots for many.
         top: the highest coefficient, summed over the directions, if the space is collapsed.
-        slots: the direction in each slot of each entry, if the entries depend on few directions.
-            None means that slot d holds direction d everywhere.
-        motion: which entries each direction moves, if that is known and there are no slots.
+        slots: the direction in each slot of each entry, as `slots.py` describes.
     """
 
-    value: Any
-    along: tuple[Any, ...]
-    top: Any = None
+    value: Value
+    along: tuple[Value, ...]
+    top: Value = None
     slots: np.ndarray | None = None
-    motion: np.ndarray | None = None
 
-    def map_along(self, f: Callable[[Any], Any], slots: np.ndarray | None) -> "Jet":
+    def map_along(self, f: Callable[[Value], Value], slots: np.ndarray | None) -> "Jet":
         return replace(self, along=tuple(c if c is None else f(c) for c in self.along), slots=slots)
 
 
@@ -70,7 +69,7 @@ class Space:
     order: int
     count: int | None = None
     collapsed: bool = False
-    weights: Any = None  # of each direction in that sum; None means 1
+    weights: Value = None  # of each direction in that sum; None means 1
 
     @property
     def depth(self) -> int:
@@ -82,7 +81,7 @@ class Space:
         """Whether coefficients have a leading axis of slots."""
         return self.count is not None and self.count > _SEPARATE
 
-    def each(self, f: Callable[[Any], Any], coefficients: Any) -> Any:
+    def each(self, f: Callable[[Value], Value], coefficients: Value) -> Value:
         """f for each slot of a pytree of coefficients."""
         if self.count is None or not jax.tree.leaves(coefficients):
             return f(coefficients)
@@ -92,28 +91,28 @@ class Space:
         part = lambda d: jax.tree.map(lambda c: c.parts[d], coefficients, is_leaf=is_bundle)
         return jax.tree.map(lambda *parts: Bundle(parts), *(f(part(d)) for d in range(self.count)))
 
-    def lift(self, x: Any) -> Any:
+    def lift(self, x: Value) -> Value:
         """A value that is the same for all slots, so that it multiplies a coefficient."""
         if x is None or self.count is None:
             return x
         return x[None] if self.is_stacked else Bundle((x,) * self.count)
 
-    def repeated(self, x: Any) -> Any:
+    def repeated(self, x: Value) -> Value:
         """The coefficient that is x in every direction."""
         return jnp.broadcast_to(x, (self.count, *x.shape)) if self.is_stacked else self.lift(x)
 
-    def from_rows(self, rows: Any) -> Any:
+    def from_rows(self, rows: Value) -> Value:
         """The coefficient that has one row of an array for each direction."""
         if self.count is None:
             return rows[0]
         return rows if self.is_stacked else Bundle(tuple(rows))
 
-    def rows(self, coefficient: Any) -> Any:
+    def rows(self, coefficient: Value) -> Value:
         if self.count is None:
             return jnp.asarray(coefficient)[None]
         return coefficient if self.is_stacked else jnp.stack(coefficient.parts)
 
-    def total(self, coefficient: Any, slots: np.ndarray | None) -> Any:
+    def total(self, coefficient: Value, slots: np.ndarray | None) -> Value:
         """The weighted sum over the slots."""
         if coefficient is None:
             return None
@@ -124,12 +123,37 @@ class Space:
         if self.weights is not None:
             xp = np if isinstance(self.weights, np.ndarray) else jnp
             dense = np.arange(len(self.weights)).reshape(-1, *[1] * (coefficient.ndim - 1))
-            weights = xp.append(self.weights, 0)[dense if slots is None else slots]
+            is_dense = slots is None or len(slots) == len(self.weights)
+            weights = xp.append(self.weights, 0)[dense if is_dense else slots]
             coefficient = _weighted(coefficient, weights)
         return coefficient.sum(0)
 
 
-def _weighted(coefficient: Any, weights: Any) -> Any:
+@dataclass(frozen=True)
+class Triples(Carrier):
+    """A value crosses control flow as (value, along, top), with None for a zero."""
+
+    space: Space
+
+    def value(self, x: Value) -> Value:
+        return x[0]
+
+    def filled(self, x: Value, like: Value) -> Value:
+        zero = lambda: jnp.zeros_like(x[0])
+        lacks = lambda c, d: c is None and d is not None
+        along = (self.space.repeated(zero()) if lacks(c, d) else c for c, d in zip(x[1], like[1]))
+        return x[0], tuple(along), zero() if lacks(x[2], like[2]) else x[2]
+
+    def swapped(self, x: Value) -> Value:
+        """Steps and slots each want to be the first axis."""
+        swap = lambda c: jnp.swapaxes(c, 0, 1) if self.space.is_stacked else c
+        return x[0], jax.tree.map(swap, x[1]), x[2]
+
+    def spec(self, spec: PartitionSpec) -> Value:
+        return spec, PartitionSpec(*[None] * self.space.is_stacked, *spec), spec
+
+
+def _weighted(coefficient: Value, weights: Value) -> Value:
     """A direction of weight 0 is there for the gradient alone, and may be infinite at the top."""
     if not isinstance(weights, jax.core.Tracer) and not np.all(weights):
         coefficient = jnp.where(weights != 0, coefficient, 0)

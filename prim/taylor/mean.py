@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from prim.core import autodiff, compat, jaxprs, walker
-from prim.core.dataflow import is_inexact
 from prim.core.errors import describe
-from prim.core.recompute import SHORTCUT
-from prim.core.values import Values, add_all, compact, merge, present, selected
+from prim.graph import autodiff, compat, jaxprs
+from prim.graph.bodies import SHORTCUT
+from prim.graph.dataflow import is_inexact
+from prim.graph.types import Values
+from prim.graph.values import add_all, compact, merge, present, selected
 from prim.taylor.tiling import Tiling, require_tile, tile_size
 
 
@@ -40,7 +41,7 @@ def batch_mean(f: Callable[[Any], Any], xs: Any, tile: int | str = "auto") -> An
     jaxpr, shapes = jax.make_jaxpr(example, return_shape=True)(*map(compat.example_of, leaves))
     tiling = Tiling(size, tile_size(tile, jaxpr, size))
     body, shared = jaxprs.without_tracers(jaxpr)
-    apply = walker.keeping_sources(jaxprs.bind)
+    apply = jaxprs.keeping_sources(jaxprs.bind)
 
     def tile_total(shared: Values, tile: Values, counts: Any) -> Values:
         outs = jax.vmap(lambda *xs: jaxprs.evaluate(body, [*shared, *xs], apply))(*tile)

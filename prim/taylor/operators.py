@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from prim.core.dataflow import is_inexact
 from prim.core.errors import describe
 from prim.core.signature import as_array
+from prim.graph.dataflow import is_inexact
 from prim.taylor import directions as stencils
 from prim.taylor.expansion import Expansion
 

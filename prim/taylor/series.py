@@ -8,36 +8,62 @@ polynomial in the order.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax import lax
 
-from prim.core import autodiff, jaxprs
-from prim.core.compat import Settings
-from prim.core.dataflow import is_inexact
-from prim.core.jaxprs import Traced
 from prim.core.recompute import Recomputed
-from prim.core.values import Mask, Values, add_all, compact, masked, present, selected, spread
-from prim.taylor import kinds
+from prim.graph import autodiff, jaxprs, tracing, walker
+from prim.graph.bodies import CONTROL, form_of, is_plain
+from prim.graph.calls import call_of
+from prim.graph.compat import Settings
+from prim.graph.dataflow import is_inexact
+from prim.graph.equations import calculus_of, our_op, traits_of
+from prim.graph.tracing import Traced
+from prim.graph.traits import Calculus, Singular
+from prim.graph.types import Eqn, Jaxpr, Mask, Value, Values
+from prim.graph.values import add_all, compact, masked, present, selected, spread
 
 
-def scaled(term: Any, factor: float) -> Any:
+def has_pole(eqn: Eqn) -> bool:
+    """Whether it is singular at 0. Then its recurrence, which divides once for each order, stays
+    in range long after its derivatives by themselves overflow."""
+    at_zero = traits_of(eqn).singular in (Singular.POLE, Singular.ROOT, Singular.POWER)
+    return at_zero or eqn.primitive is lax.log_p or our_op(eqn) == "log"
+
+
+def opens(eqn: Eqn) -> bool:
+    """Our grad rules agree with their bodies too, in which it shows which entries depend on which.
+
+    So do our ops with a pole, but for `pow`, whose rule is finite at more points than JAX's.
+    """
+    call = call_of(eqn)
+    if call is None or not call.is_ours or call.holds_floats_constant():
+        return is_plain(eqn)
+    return is_plain(eqn) or call.role != "op" or (has_pole(eqn) and call.name != "pow")
+
+
+def is_control(eqn: Eqn) -> bool:
+    """Whether jets go through its bodies. A `custom_vmap` may not be batched without its rule."""
+    return form_of(eqn) in CONTROL and "rule" not in eqn.params
+
+
+def scaled(term: Value, factor: float) -> Value:
     return term if term is None or factor == 1 else term * factor
 
 
 class Series:
     """x(t) = sum of x[k] t ** k. A coefficient known to be zero is None."""
 
-    def __init__(self, coefficients: Sequence[Any], degree: float | None = None) -> None:
+    def __init__(self, coefficients: Sequence[Value], degree: float | None = None) -> None:
         self.coefficients = list(coefficients)
         nonzero = [k for k, c in enumerate(coefficients) if c is not None]
         self.degree = nonzero[-1] if degree is None else degree  # no coefficient lies above it
 
-    def __getitem__(self, k: int) -> Any:
+    def __getitem__(self, k: int) -> Value:
         return self.coefficients[k] if k <= self.degree else None
 
 
@@ -49,7 +75,7 @@ class _Slope(Series):
         super().__init__([first], of.degree - 1)
         self.of = of
 
-    def __getitem__(self, k: int) -> Any:
+    def __getitem__(self, k: int) -> Value:
         while len(self.coefficients) <= min(k, self.degree):
             order = len(self.coefficients) + 1
             self.coefficients.append(scaled(self.of[order], order))
@@ -60,46 +86,32 @@ class Tangents:
     """Each equation's JVP as a jaxpr, traced once. `loop` gives the series of control flow."""
 
     def __init__(
-        self, loop: Callable[[JaxprEqn, Sequence[Series], int], list[Series]], stacked: bool
+        self, loop: Callable[[Eqn, Sequence[Series], int], list[Series]], stacked: bool
     ) -> None:
         self.loop, self.stacked = loop, stacked
-        self._products: dict[Any, Recomputed] = {}
-        self._traced: dict[Any, Traced] = {}
+        self._products: dict[Hashable, Recomputed] = {}
+        self._traced: dict[Hashable, Traced] = {}
 
-    def of(self, eqn: JaxprEqn, live: Mask) -> Traced:
+    def of(self, eqn: Eqn, live: Mask) -> Traced:
         """(operands, tangents of the live ones) -> tangents of the results."""
         avals = tuple(atom.aval for atom in eqn.invars)
         key = jaxprs.identity(eqn), avals, live
         if key not in self._traced:
-            jvp = lambda *args: _jvp(eqn, args[: len(live)], args[len(live) :])
-            traced = jaxprs.trace(
-                jvp, [*avals, *autodiff.tangent_avals(avals, live)]
-            ).without_zeros()
-            body = jaxprs.prune(jaxprs.inline(traced.jaxpr, kinds.opened))
+            traced = autodiff.tangent_map(eqn, live)
+            body = walker.opened(traced.jaxpr, opens)
             self._traced[key] = Traced(body, traced.inputs, traced.outputs)
         return self._traced[key]
 
-    def product(self, eqn: JaxprEqn, operands: Values) -> Values:
+    def product(self, eqn: Eqn, operands: Values) -> Values:
         """A bilinear equation. A matrix product is kept as one of our calls, which lower well."""
-        if eqn.primitive.name != "dot_general" or not self.stacked:
+        if eqn.primitive is not lax.dot_general_p or not self.stacked:
             return jaxprs.bind(eqn, operands)
         avals = tuple(map(jax.typeof, operands))
         key = jaxprs.identity(eqn), avals
         if key not in self._products:
-            body = jaxprs.trace(lambda *xs: jaxprs.bind(eqn, xs), avals).jaxpr
+            body = tracing.trace(lambda *xs: jaxprs.bind(eqn, xs), avals).jaxpr
             self._products[key] = Recomputed(body, Settings.current())
         return self._products[key](*operands)
-
-
-def _jvp(eqn: JaxprEqn, xs: Sequence[Any], tangents: Sequence[Any]) -> Values:
-    f = lambda *xs: jaxprs.bind(eqn, xs)
-    if eqn.primitive.name != "custom_vjp_call":
-        return autodiff.push_forward(f, xs, tangents)[1]
-    avals = [var.aval for var in eqn.outvars]  # it has no JVP, so transpose its backward pass
-    smooth = tuple(map(is_inexact, avals))
-    origin = spread(map(autodiff.any_cotangent, selected(avals, smooth)), smooth)
-    pull = lambda *cotangents: autodiff.pull_back(f, xs, present(tangents), cotangents)
-    return autodiff.pull_back(pull, origin, smooth, tangents)
 
 
 class Line:
@@ -107,14 +119,14 @@ class Line:
 
     def __init__(self, tangents: Tangents) -> None:
         self.tangents = tangents
-        self._known: dict[Any, Any] = {}
+        self._known: dict[Hashable, Value] = {}
 
-    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+    def _once(self, key: Hashable, make: Callable[[], Value]) -> Value:
         if key not in self._known:
             self._known[key] = make()
         return self._known[key]
 
-    def constant(self, value: Any) -> Series:
+    def constant(self, value: Value) -> Series:
         if isinstance(value, Series):
             return value
         is_number = not isinstance(value, jax.Array) and np.ndim(value) == 0
@@ -124,16 +136,16 @@ class Line:
     def slope(self, x: Series) -> Series:
         return self._once(("slope", x), lambda: _Slope(x))
 
-    def node(self, eqn: JaxprEqn, xs: Sequence[Series], values: Values | None = None) -> "Node":
+    def node(self, eqn: Eqn, xs: Sequence[Series], values: Values | None = None) -> "Node":
         """The node of an equation on these operands. `values` are its results, if known."""
         key = jaxprs.Same(object()) if eqn.effects else (jaxprs.identity(eqn), *xs)
         return self._once(key, lambda: Node(self, eqn, xs, values))
 
-    def graph(self, jaxpr: ClosedJaxpr, xs: Sequence[Series]) -> tuple[list["Node"], list[Series]]:
+    def graph(self, jaxpr: Jaxpr, xs: Sequence[Series]) -> tuple[list["Node"], list[Series]]:
         """A jaxpr's nodes, in order, and its results."""
         nodes = []
 
-        def apply(eqn: JaxprEqn, operands: Values) -> list[Series]:
+        def apply(eqn: Eqn, operands: Values) -> list[Series]:
             nodes.append(self.node(eqn, list(map(self.constant, operands))))
             return nodes[-1].ys
 
@@ -143,11 +155,9 @@ class Line:
 class Node:
     """One equation. `extend` needs the operands' coefficients up to the same order."""
 
-    def __init__(
-        self, line: Line, eqn: JaxprEqn, xs: Sequence[Series], values: Values | None
-    ) -> None:
+    def __init__(self, line: Line, eqn: Eqn, xs: Sequence[Series], values: Values | None) -> None:
         self.line, self.eqn, self.xs, self.order = line, eqn, xs, 0
-        self.kind, self.smooth = kinds.kind_of(eqn), kinds.differentiable(eqn)
+        self.kind, self.smooth = calculus_of(eqn), autodiff.differentiable(eqn)
         self.operands = [x[0] for x in xs]
         self._jvp: tuple[list[Node], list[Series | None]] | None = None
         values = jaxprs.bind(eqn, self.operands) if values is None else values
@@ -158,22 +168,24 @@ class Node:
 
     def _degree(self) -> float:
         degrees = [x.degree for x in selected(self.xs, self.smooth)]
-        if self.kind == "constant" or not any(degrees):
+        if self.kind is Calculus.CONSTANT or not any(degrees):
             return 0
-        if self.kind == "linear" or (self.kind == "quotient" and not degrees[1]):
+        if self.kind in _LINEAR or (self.kind is Calculus.QUOTIENT and not degrees[1]):
             return max(degrees)
-        return sum(degrees) if self.kind == "bilinear" else math.inf
+        return sum(degrees) if self.kind is Calculus.BILINEAR else math.inf
 
     def extend(self, order: int) -> None:
         """Compute the results' coefficients up to `order`."""
-        if self.order < order and self.kind == "control" and self._degree():
+        if self.order < order and is_control(self.eqn) and self._degree():
             for y, known in zip(self.ys, self.line.tangents.loop(self.eqn, self.xs, order)):
                 y.coefficients += [known[k] for k in range(self.order + 1, order + 1)]
             self.order = order
         for k in range(self.order + 1, order + 1):
             degree = self._degree()  # the operands' degrees are better known by now
             coefficients = (
-                _RECURRENCES[self.kind](self, k) if k <= degree else [None] * len(self.ys)
+                _RECURRENCES.get(self.kind, Node._general)(self, k)
+                if k <= degree
+                else [None] * len(self.ys)
             )
             for y, coefficient in zip(self.ys, coefficients):
                 y.coefficients.append(coefficient)
@@ -211,7 +223,7 @@ class Node:
         """
         (x,) = self.xs
         if k == 1:
-            self._inverse, self._e, self._q = jnp.linalg.inv(x[0]), [None], list[Any]()
+            self._inverse, self._e, self._q = jnp.linalg.inv(x[0]), [None], list[Value]()
         e, q = self._e, self._q
         pairs = lambda: [(a, b) for a, b in zip(e[1:], q[::-1]) if a is not None and b is not None]
         if k > 1:  # the last order's matrices, of which it needed only the traces
@@ -237,10 +249,12 @@ class Node:
         return [None if slope is None else scaled(slope[k - 1], 1 / k) for slope in slopes_of_ys]
 
 
-_RECURRENCES: dict[str, Callable[[Node, int], Values]] = {
-    "linear": Node._linear,
-    "bilinear": Node._bilinear,
-    "quotient": Node._quotient,
-    "log_det": Node._log_det,
-    "general": Node._general,
+# Between its kinks, one tangent map serves every coefficient.
+_LINEAR = (Calculus.LINEAR, Calculus.PIECEWISE)
+
+_RECURRENCES: dict[Calculus, Callable[[Node, int], Values]] = {
+    **dict.fromkeys(_LINEAR, Node._linear),
+    Calculus.BILINEAR: Node._bilinear,
+    Calculus.QUOTIENT: Node._quotient,
+    Calculus.LOG_DET: Node._log_det,
 }

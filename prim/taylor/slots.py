@@ -4,18 +4,26 @@ A feature of one pair of particles depends on six coordinates, however many part
 jet's `slots`, of shape (K, *shape), says which direction each of its K slots holds for each entry.
 It is a NumPy array, known while tracing, with size 1 on each axis it does not vary along. An
 unused slot holds the number of directions, and zero coefficients.
+
+With a slot for every direction, slot d holds direction d or is unused: a direction that leaves t
+alone must give `sqrt(t)` zero coefficients, even where its slope is infinite. That is known while
+tracing, so no zero that was computed wins over an infinity. None means that all of them are used.
 """
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 
-from prim.taylor.jet import Jet
+from prim.graph.places import narrowest
+from prim.graph.types import Array, Shape, Value
+from prim.taylor.jet import Jet, Space
 
 Slots = np.ndarray | None
 
+_FEW = 6  # directions; up to this many each have their own slot
 _DENSE_SHARE = 0.6  # with more slots than this share of the directions, moving them costs more
 
 
@@ -25,34 +33,63 @@ def _explicit(slots: Slots, count: int, ndim: int) -> np.ndarray:
     return slots.reshape(len(slots), *[1] * (ndim + 1 - slots.ndim), *slots.shape[1:])
 
 
-def _squeezed(slots: np.ndarray) -> np.ndarray:
-    """With size 1 on each axis that they do not vary along."""
-    for axis in range(1, slots.ndim):
-        first = slots[(slice(None),) * axis + (slice(1),)]
-        if slots.strides[axis] == 0 or (slots == first).all():
-            slots = first
-    return slots
+def are_few(slots: Slots, count: int) -> bool:
+    """Whether there are fewer slots than directions."""
+    return slots is not None and len(slots) < count
 
 
-def union(several: Sequence[Slots], count: int, ndim: int, axes: Sequence[int] = ()) -> Slots:
-    """Slots that hold every direction of the given ones, and that do not vary along `axes`."""
+def tidied(slots: np.ndarray, count: int) -> Slots:
+    """With size 1 on each axis that they do not vary along, or None if that says as much."""
+    is_full = len(slots) == count and (slots < count).all()
+    return None if is_full else narrowest(slots, 1)
+
+
+def _one_for_each(slots: np.ndarray, count: int) -> np.ndarray:
+    """The same directions, with a slot for every one."""
+    spread = np.full((count + 1, *slots.shape[1:]), count, np.int32)
+    np.put_along_axis(spread, slots, slots, 0)
+    return spread[:count]
+
+
+def _distinct(directions: np.ndarray, count: int) -> Slots:
+    """Slots for the directions along the first axis: just those, if that saves enough."""
+    if not directions.size:
+        return None
+    merged = np.sort(directions, 0)
+    merged[1:][merged[1:] == merged[:-1]] = count
+    merged = np.sort(merged, 0)[: max(1, (merged < count).sum(0).max())]
+    is_worth_it = count > _FEW and len(merged) <= _DENSE_SHARE * count
+    return tidied(merged if is_worth_it else _one_for_each(merged, count), count)
+
+
+def union(several: Sequence[Slots], count: int, ndim: int) -> Slots:
+    """Slots that hold every direction of the given ones."""
     if any(slots is None for slots in several):
         return None
     arrays = [_explicit(slots, count, ndim) for slots in several]
-    if all(np.array_equal(a, arrays[0]) for a in arrays) and not vary_along(arrays[0], axes):
+    if all(np.array_equal(array, arrays[0]) for array in arrays):
         return arrays[0]
     shape = np.broadcast_shapes(*(array.shape[1:] for array in arrays))
-    stacked = np.concatenate([np.broadcast_to(array, (len(array), *shape)) for array in arrays])
-    if 0 in shape:
+    return _distinct(np.concatenate([np.broadcast_to(a, (len(a), *shape)) for a in arrays]), count)
+
+
+def along(slots: np.ndarray, count: int, axes: Sequence[int]) -> Slots:
+    """Slots with only these axes, which hold every direction found along the others."""
+    sizes = [slots.shape[axis + 1] for axis in axes]
+    rows = np.moveaxis(slots, [axis + 1 for axis in axes], range(-len(axes), 0))
+    rows = rows.reshape(math.prod(rows.shape[: rows.ndim - len(axes)]), *sizes)
+    return rows if len(rows) == len(slots) else _distinct(rows, count)
+
+
+def in_use(space: Space, slots: Slots) -> np.ndarray | None:
+    """Which slots are in use, if an unused one could spoil a result that is finite."""
+    if slots is None:
         return None
-    stacked = np.moveaxis(stacked, [axis + 1 for axis in axes], range(1, len(axes) + 1))
-    merged = np.sort(stacked.reshape(-1, *[1 if a in axes else n for a, n in enumerate(shape)]), 0)
-    merged[1:][merged[1:] == merged[:-1]] = count
-    return if_sparse(np.sort(merged, axis=0)[: max(1, (merged < count).sum(0).max())], count)
-
-
-def if_sparse(slots: np.ndarray, count: int) -> Slots:
-    return _squeezed(slots) if len(slots) <= _DENSE_SHARE * count and slots.size else None
+    counts = np.ones(space.count or 1, bool)
+    if isinstance(space.weights, np.ndarray):
+        counts = space.weights != 0
+    is_harmless = are_few(slots, len(counts)) and np.append(counts, False)[slots].any(0).all()
+    return None if is_harmless else slots < len(counts)
 
 
 def _places(wanted: np.ndarray, within: np.ndarray, count: int) -> np.ndarray:
@@ -61,20 +98,21 @@ def _places(wanted: np.ndarray, within: np.ndarray, count: int) -> np.ndarray:
     places = np.full((len(wanted), *shape), len(within), np.int32)
     for place, direction in enumerate(within):
         places[np.broadcast_to((wanted == direction) & (direction < count), places.shape)] = place
-    return _squeezed(places)
+    return narrowest(places, 1)
 
 
 def realigned(x: Jet, slots: Slots, count: int) -> Jet:
     """The same jet in other slots, which must hold all its directions. It may be broadcast."""
-    if x.slots is None:
+    if not are_few(x.slots, count):
         return x
+    slots = slots if are_few(slots, count) else None
     ndim = jnp.ndim(x.value) if slots is None else slots.ndim - 1
     old, new = _explicit(x.slots, count, ndim), _explicit(slots, count, ndim)
     if np.array_equal(old, new):
         return x
     places = _places(new, old, count)
 
-    def move(coefficient: Any) -> Any:
+    def move(coefficient: Array) -> Value:
         coefficient = coefficient.reshape(
             len(old), *[1] * (ndim - jnp.ndim(x.value)), *jnp.shape(x.value)
         )
@@ -91,17 +129,20 @@ def padded(x: Jet, size: int, count: int) -> Jet:
     assert x.slots is not None
     if len(x.slots) == size:
         return x
+    if size == count:
+        return replace(realigned(x, None, count), slots=_one_for_each(x.slots, count))
     widths = [(0, size - len(x.slots))] + [(0, 0)] * (x.slots.ndim - 1)
     return x.map_along(lambda c: jnp.pad(c, widths), np.pad(x.slots, widths, constant_values=count))
 
 
-def summed(x: Jet, axes: Sequence[int], count: int) -> tuple[tuple[Any, ...], Slots]:
+def summed(x: Jet, axes: Sequence[int], count: int) -> tuple[tuple[Value, ...], Slots]:
     """The coefficients and slots of a sum over `axes`, each term added straight into its slot."""
     assert x.slots is not None
     shape = jnp.shape(x.value)
     constant = [axis for axis in axes if x.slots.shape[axis + 1] == 1]
-    slots = union([x.slots], count, len(shape), axes)
-    target = _explicit(slots, count, len(shape))
+    slots = along(x.slots, count, [axis for axis in range(len(shape)) if axis not in axes])
+    target = _explicit(slots if are_few(slots, count) else None, count, len(shape) - len(axes))
+    target = np.expand_dims(target, tuple(axis + 1 for axis in axes))
     places = np.broadcast_to(_places(x.slots, target, count), x.slots.shape)
     varying = [axis for axis in range(len(shape)) if x.slots.shape[axis + 1] > 1]
     places = places.reshape(len(places), *(shape[axis] for axis in varying))
@@ -110,7 +151,7 @@ def summed(x: Jet, axes: Sequence[int], count: int) -> tuple[tuple[Any, ...], Sl
     grid = np.indices(places.shape, np.int32)[1:]
     index = (places, *(grid[varying.index(axis)] for axis in kept))
 
-    def add_up(coefficient: Any) -> Any:
+    def add_up(coefficient: Array) -> Array:
         order = [0, *(axis + 1 for axis in (*varying, *whole, *constant))]
         terms = jnp.transpose(coefficient, order).sum(tuple(range(-len(constant), 0)))
         zeros = jnp.zeros_like(
@@ -119,25 +160,15 @@ def summed(x: Jet, axes: Sequence[int], count: int) -> tuple[tuple[Any, ...], Sl
         total = zeros.at[index].add(terms, mode="drop")
         return total.transpose(0, *(np.argsort([*kept, *whole]) + 1))
 
-    along = tuple(c if c is None else add_up(c) for c in x.along)
-    return along, without(slots, axes)
+    return x.map_along(add_up, None).along, slots
 
 
-def vary_along(slots: Slots, axes: Sequence[int]) -> bool:
-    return slots is not None and any(slots.shape[axis + 1] > 1 for axis in axes)
-
-
-def without(slots: Slots, axes: Sequence[int]) -> Slots:
-    """The slots of a reduction over axes that they do not vary along."""
-    return None if slots is None else slots.squeeze(tuple(axis + 1 for axis in axes))
-
-
-def for_directions(directions: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, Slots]:
+def for_directions(directions: np.ndarray, shape: Shape) -> tuple[np.ndarray, Slots]:
     """The input's first coefficient and its slots, from one row for each direction."""
-    count, moves = len(directions), directions != 0
-    used = np.sort(np.where(moves, np.arange(count)[:, None], count), 0).astype(np.int32)
-    used = used[: max(1, moves.sum(0).max())]
-    slots = if_sparse(used.reshape(len(used), *shape), count)
-    if slots is None:
-        return directions, None
+    count = len(directions)
+    moved = np.where(directions != 0, np.arange(count, dtype=np.int32)[:, None], np.int32(count))
+    slots = _distinct(moved.reshape(count, *shape), count)
+    if slots is None or not are_few(slots, count):
+        return directions, slots
+    used = np.broadcast_to(slots, (len(slots), *shape)).reshape(len(slots), -1)
     return np.take_along_axis(np.pad(directions, [(0, 1), (0, 0)]), used, 0), slots

@@ -8,23 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, jaxprs_in_params
 
-from prim.core import autodiff, compat, jaxprs, walker
-from prim.core.dataflow import among, dependents
-from prim.core.equations import op_of
 from prim.core.errors import describe
-from prim.core.primitive import call_of
 from prim.core.recompute import Recomputed
-from prim.core.values import Values
+from prim.graph import autodiff, compat, jaxprs
+from prim.graph.bodies import CONTROL, bodies_of, form_of
+from prim.graph.calls import call_of
+from prim.graph.dataflow import among, dependents
+from prim.graph.traits import Calculus, Layout, primitive_traits
+from prim.graph.types import Eqn, Jaxpr, Values, Var
 
 # About how many bytes a tile's step should take. On a CPU, steps of 5 MiB or of more than 32 were
 # measured at half to two thirds of this one's speed. Elsewhere a step should fill the device; that
 # figure is a guess, which no measurement backs.
 _BUDGET = {"cpu": 13 * 2**20}
 _ACCELERATOR_BUDGET = 2**30
-
-_PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
 def require_tile(tile: Any) -> None:
@@ -38,7 +36,7 @@ def require_tile(tile: Any) -> None:
         raise ValueError(f"batch_mean: tile is {tile!r}. Give 'auto' or a whole number, 1 or more.")
 
 
-def tile_size(tile: int | str, jaxpr: ClosedJaxpr, size: int) -> int:
+def tile_size(tile: int | str, jaxpr: Jaxpr, size: int) -> int:
     if tile != "auto":
         return int(tile)
     if not isinstance(size, int):
@@ -55,20 +53,19 @@ def _bytes(variables: Iterable[Var]) -> int:
     return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in arrays)
 
 
-def _bytes_per_example(jaxpr: ClosedJaxpr) -> float:
+def _bytes_per_example(jaxpr: Jaxpr) -> float:
     varying = dependents(jaxpr, (True,) * len(jaxpr.invars))
     return sum(_stored(eqn) for eqn in jaxpr.eqns if any(among(eqn.invars, varying)))
 
 
-def _stored(eqn: JaxprEqn) -> float:
+def _stored(eqn: Eqn) -> float:
     """A product's result is stored, and so is its cotangent. Most other results are fused away."""
-    call, op = call_of(eqn), op_of(eqn)
-    if eqn.primitive.name in walker.CONTROL_FLOW or (
-        call and not (op and op.kind == "elementwise")
-    ):
-        bodies = [call.body()] if call else jaxprs_in_params(eqn.params)
-        return eqn.params.get("length", 1) * sum(_stored(e) for body in bodies for e in body.eqns)
-    return _bytes(eqn.outvars) * (2 if eqn.primitive.name in _PRODUCTS else 1 / 6)
+    form, row, call = form_of(eqn), primitive_traits(eqn), call_of(eqn)
+    if form in CONTROL or (call and call.kind != "elementwise"):
+        steps = eqn.params.get("length", 1)
+        return steps * sum(_stored(inner) for body in bodies_of(eqn) for inner in body.eqns)
+    is_product = row.calculus is Calculus.BILINEAR and row.layout is not Layout.ENTRYWISE
+    return _bytes(eqn.outvars) * (2 if is_product else 1 / 6)
 
 
 class Tiling:

@@ -61,6 +61,8 @@ def test_right_rules_pass_every_kind_of_comparison():
         "no jit",
         "vmap",
         "float32",
+        "derivative",
+        "laplacian",
         "no grad_x_grad",
         "no grad_y_grad",
     }
@@ -180,3 +182,29 @@ def test_a_custom_vjp_that_computes_in_float32(factor):
     sine = jax.custom_vjp(lambda x: jnp.sin(x))
     sine.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (factor * g * jnp.cos(x),))
     assert prim.check(lambda x: sine(x.astype("float32")), X, order=1).ok == (factor == 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "f", "args"),
+    [
+        ("elementwise", lambda x: jnp.tanh(x - x.mean()), [X]),
+        ("elementwise", lambda x: x * x[::-1], [np.zeros(2) + [0, 1]]),
+        ("elementwise", lambda x, y: x * y.sum(), [X, Y]),
+        ("elementwise", lambda x: jnp.sin(x).sum(), [X]),
+        ("linear", lambda x: x + 1e-3 * x**3, [0 * X]),
+        ("linear", lambda x, y: x * y, [X, Y]),
+        ("bilinear", lambda x, y: x * y + x, [X, Y]),
+        ("bilinear", lambda x, y: x * jnp.abs(y), [X, Y]),
+    ],
+)
+def test_a_wrong_kind_fails(kind, f, args):
+    report = prim.check(prim.op(f, kind=kind), *args, order=1, modes="rev")
+    assert "kind" in {row.mode for row in report.failures}
+
+
+def test_a_wrong_kind_inside_a_function_fails_through_the_operators():
+    centred = prim.op(lambda x: jnp.tanh(x - x.mean()), kind="elementwise", name="centred")
+    centred.grad(lambda x, out_grad: jax.vjp(lambda x: jnp.tanh(x - x.mean()), x)[1](out_grad)[0])
+    report = prim.check(lambda x: jnp.sin(centred(x)).sum(), X)
+    assert {"derivative", "laplacian"} <= {row.mode for row in report.failures}
+    assert (report.failures[0].op, report.failures[0].mode) == ("centred", "kind")

@@ -62,3 +62,15 @@ def test_inside_an_operator_and_a_batch_mean(tile):
 def test_a_rule_that_fails_only_in_reverse_mode():
     found = prim.explain(lambda t: jnp.linalg.det(jnp.diag(jnp.array([t, t, 1, 1]))), 0.0, order=2)
     assert found.op == "det" and "rewrite" in found.remedy
+
+
+@pytest.mark.parametrize("around", [lambda f: f, jax.jit, jax.checkpoint], ids=["", "jit", "remat"])
+def test_a_rewritten_function_keeps_its_line_and_is_not_told_to_rewrite(around):
+    def f(x):
+        kept = jnp.where(x > 1, jnp.log(x), 0)
+        return (kept + jnp.sqrt(x)).sum()
+
+    found = prim.explain(prim.rewrite(around(f)), X)
+    assert (found.op, found.entry) == ("sqrt", (1,))
+    assert f"test_explainer.py:{inspect.getsourcelines(f)[1] + 2}" in found.source
+    assert "rewrite" not in found.remedy and "rewrite" in prim.explain(f, X).remedy

@@ -8,8 +8,8 @@ from jax import lax
 from transformations import forward
 
 import prim
-from prim.core import walker
-from prim.core.primitive import call_of
+from prim.graph import walker
+from prim.graph.calls import call_of
 
 EXAMPLES, ROWS = 37, 53
 

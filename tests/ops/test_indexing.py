@@ -9,8 +9,8 @@ from transformations import forward, repeat
 
 import composite_rules
 import prim
-from prim.core import walker
-from prim.core.primitive import call_of
+from prim.graph import walker
+from prim.graph.calls import call_of
 
 rng = np.random.default_rng(0)
 close = np.testing.assert_allclose

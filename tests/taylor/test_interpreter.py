@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from transformations import forward, repeat
 
 import prim
-from prim.core import walker
+from prim.graph import walker
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -155,3 +155,24 @@ def test_a_product_with_a_matrix_of_integers(size, dtype):
     matrix, x = np.tri(size, dtype=dtype), np.linspace(0, 1, size)
     got = jax.jit(prim.laplacian(lambda x: jnp.sin(matrix @ x).sum()))(x)
     close(got, -np.sin(x.cumsum()) @ (1 + np.arange(size)))
+
+
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        [[1, 0.5, 0], [0.5, 1, 0], [0, 0, 1]],
+        [[1, 0.5, 0.25], [0.5, 1, -0.5], [0.25, -0.5, 2]],
+        [[0, 1, 0], [1, 0, 0], [0, 0, 1]],
+        [[1, 2, 3], [2, 4, 6], [3, 6, 9]],
+    ],
+    ids=["blocks", "definite", "indefinite", "rank one"],
+)
+def test_matrix_weights_of_very_different_sizes(shape, traced):
+    units = np.array([1, 1, 1e-9])
+    hessian = np.array([[2, 1, 3], [1, 0.5, -1], [3, -1, 2]])
+    f = lambda x: (x / units) @ hessian @ (x / units) / 2 + x @ np.array([1, 2, 3])
+    run = lambda weights: prim.value_grad_laplacian(f, weights=weights)(jnp.zeros(3))
+    _, gradient, got = (jax.jit(run) if traced else run)(shape * np.outer(units, units))
+    np.testing.assert_allclose(got, np.sum(shape * hessian), rtol=1e-5)
+    np.testing.assert_allclose(gradient, [1, 2, 3], rtol=1e-5)

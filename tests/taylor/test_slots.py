@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import prim
-from prim.core import walker
+from prim.graph import walker
 
 pytestmark = pytest.mark.usefixtures("x64")
 

@@ -1,37 +1,35 @@
-"""Flat lists of arrays, with None for one that is absent or known to be zero."""
+"""Flat lists, with None for an item that is absent or known to be zero."""
 
 from collections.abc import Iterable
-from typing import Any
 
-Mask = tuple[bool, ...]
-Values = list[Any]
+from prim.graph.types import Mask, Value, Values
 
 
-def present(values: Iterable[Any]) -> Mask:
+def present(values: Iterable[Value]) -> Mask:
     return tuple(value is not None for value in values)
 
 
-def compact(values: Iterable[Any]) -> Values:
+def compact(values: Iterable[Value]) -> Values:
     return [value for value in values if value is not None]
 
 
-def masked(values: Iterable[Any], mask: Iterable[bool]) -> Values:
+def masked(values: Iterable[Value], mask: Iterable[bool]) -> Values:
     """The values, with None wherever the mask is false."""
     return [value if keep else None for value, keep in zip(values, mask, strict=True)]
 
 
-def selected(values: Iterable[Any], mask: Iterable[bool]) -> Values:
+def selected(values: Iterable[Value], mask: Iterable[bool]) -> Values:
     """Only the values where the mask is true."""
     return [value for value, keep in zip(values, mask, strict=True) if keep]
 
 
-def spread(some: Iterable[Any], mask: Iterable[bool]) -> Values:
+def spread(some: Iterable[Value], mask: Iterable[bool]) -> Values:
     """The inverse of `selected`, with None wherever the mask is false."""
     remaining = iter(some)
     return [next(remaining) if keep else None for keep in mask]
 
 
-def merge(some: Iterable[Any], mask: Iterable[bool], others: Iterable[Any]) -> Values:
+def merge(some: Iterable[Value], mask: Iterable[bool], others: Iterable[Value]) -> Values:
     """`others`, with `some` in the places where the mask is true."""
     remaining = iter(some)
     return [next(remaining) if keep else other for keep, other in zip(mask, others)]
@@ -42,7 +40,7 @@ def narrowed(mask: Mask, choice: Iterable[bool]) -> Mask:
     return tuple(map(bool, spread(choice, mask)))
 
 
-def add_all(terms: Iterable[Any]) -> Any:
+def add_all(terms: Iterable[Value]) -> Value:
     """The sum of the terms that are present, or None."""
     terms = compact(terms)
     return sum(terms[1:], terms[0]) if terms else None

@@ -1,0 +1,91 @@
+"""`jax.jvp` and `jax.vjp` for functions of flat values, with None for a zero."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.extend.core import primitives
+from jax.interpreters import ad
+
+from prim.graph import compat, jaxprs
+from prim.graph.calls import call_of
+from prim.graph.dataflow import is_inexact
+from prim.graph.tracing import Traced, trace
+from prim.graph.types import Array, Aval, Eqn, Flat, Jaxpr, Mask, Value, Values
+from prim.graph.values import compact, masked, merge, present, selected, spread
+
+
+def zeros(aval: Aval) -> Array:
+    """Unlike `jnp.zeros`, this keeps the sharding and the varying axes."""
+    return ad.zeros_like_aval(aval)
+
+
+def or_zeros(values: Sequence[Value], avals: Sequence[Aval]) -> Values:
+    """A value for each type, with zeros for those that are absent."""
+    return [zeros(aval) if value is None else value for value, aval in zip(values, avals)]
+
+
+def any_cotangent(aval: Aval) -> Array:
+    """A point at which to transpose a rule. Not 0, where a rule may guard against 0 * NaN."""
+    return zeros(aval) + np.ones((), aval.dtype)
+
+
+def tangent_avals(avals: Sequence[Aval], mask: Mask) -> Values:
+    return [aval.to_tangent_aval() if keep else None for aval, keep in zip(avals, mask)]
+
+
+def _of_live(f: Flat, xs: Sequence[Value], live: Mask) -> Flat:
+    """f as a function of its live operands alone."""
+    return lambda *some: f(*merge(some, live, xs))
+
+
+def push_forward(f: Flat, xs: Sequence[Value], tangents: Sequence[Value]) -> tuple[Values, Values]:
+    """f's results and their tangents."""
+    live = present(tangents)
+    outs, moved = jax.jvp(_of_live(f, xs, live), selected(xs, live), compact(tangents))
+    smooth = [out is not None and is_inexact(jax.typeof(out)) for out in outs]
+    return list(outs), masked(moved, smooth)
+
+
+def pull_back(f: Flat, xs: Sequence[Value], live: Mask, cotangents: Sequence[Value]) -> Values:
+    """The cotangents of f's live operands."""
+    partial, seeded = _of_live(f, xs, live), present(cotangents)
+    _, pullback = jax.vjp(lambda *some: selected(partial(*some), seeded), *selected(xs, live))
+    return spread(pullback(compact(cotangents)), live)
+
+
+def differentiable(eqn: Eqn) -> Mask:
+    """The operands that an equation's results have a derivative in."""
+    call = call_of(eqn)
+    return call.differentiable() if call else tuple(is_inexact(a.aval) for a in eqn.invars)
+
+
+def has_forward_mode(eqn: Eqn) -> bool:
+    return compat.primitive_of(eqn) is not primitives.custom_vjp_call_p
+
+
+def rule_of(eqn: Eqn) -> Jaxpr:
+    """What a rule computes as it is written, from the operands and the tangents or cotangents."""
+    avals, live, n = [atom.aval for atom in eqn.invars], differentiable(eqn), len(eqn.invars)
+    if has_forward_mode(eqn) and not call_of(eqn):
+        return tangent_map(eqn, live).jaxpr
+    outs = [var.aval for var in eqn.outvars]
+    pull = lambda *args: pull_back(lambda *xs: jaxprs.bind(eqn, xs), args[:n], live, args[n:])
+    return trace(pull, [*avals, *tangent_avals(outs, tuple(map(is_inexact, outs)))]).jaxpr
+
+
+def tangent_map(eqn: Eqn, live: Mask) -> Traced:
+    """(operands, tangents of the live ones) -> tangents of the results, by the equation's rule."""
+    f, n = lambda *xs: jaxprs.bind(eqn, xs), len(live)
+    avals, outs = ([atom.aval for atom in atoms] for atoms in (eqn.invars, eqn.outvars))
+
+    def jvp(*args: Value) -> Values:
+        if has_forward_mode(eqn):
+            return push_forward(f, args[:n], args[n:])[1]
+        smooth = tuple(map(is_inexact, outs))  # transpose its backward pass
+        origin = spread(map(any_cotangent, selected(outs, smooth)), smooth)
+        return pull_back(
+            lambda *seeds: pull_back(f, args[:n], live, seeds), origin, smooth, args[n:]
+        )
+
+    return trace(jvp, [*avals, *tangent_avals(avals, live)]).without_zeros()

@@ -1,0 +1,49 @@
+"""Which equations are linear maps, and of which operands."""
+
+from jax import lax
+
+from prim.graph.calls import call_of
+from prim.graph.dataflow import among, dependents, is_inexact, zero_test
+from prim.graph.traits import Calculus, primitive_traits
+from prim.graph.types import Eqn, Jaxpr, Mask
+from prim.graph.values import selected
+
+
+def data_places(eqn: Eqn) -> range:
+    """The places of the operands that are not indices or predicates."""
+    return range(len(eqn.invars))[primitive_traits(eqn).data]
+
+
+def is_linear(eqn: Eqn, moving: Mask, zero: Mask) -> bool:
+    """Whether the results are a linear map of the moving operands, given which others are 0."""
+    if not all(is_inexact(var.aval) for var in eqn.outvars):
+        return False
+    if call := call_of(eqn):
+        return _is_linear_jaxpr(call.flat(), moving)
+    calculus = primitive_traits(eqn).calculus
+    if calculus is Calculus.BILINEAR:
+        return sum(moving) == 1
+    if calculus is Calculus.QUOTIENT:
+        return not moving[1]
+    if calculus is not Calculus.LINEAR or _fills_with_nonzero(eqn):
+        return False
+    data = data_places(eqn)
+    return all(moving[i] or zero[i] if i in data else not moving[i] for i in range(len(moving)))
+
+
+def _is_linear_jaxpr(jaxpr: Jaxpr, moving: Mask) -> bool:
+    linear = set(selected(jaxpr.invars, moving))
+    reached, is_zero = dependents(jaxpr, moving), zero_test(jaxpr)
+    for eqn in jaxpr.eqns:
+        depends, zero = among(eqn.invars, reached), tuple(map(is_zero, eqn.invars))
+        if any(depends) and depends == among(eqn.invars, linear) and is_linear(eqn, depends, zero):
+            linear.update(eqn.outvars)
+    return all(among(jaxpr.outvars, linear))
+
+
+def _fills_with_nonzero(eqn: Eqn) -> bool:
+    """Whether a gather gives a constant other than 0 for an index out of range."""
+    fills = (
+        eqn.primitive is lax.gather_p and eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    )
+    return fills and eqn.params["fill_value"] != 0

@@ -1,0 +1,192 @@
+"""Where a move takes each entry from, and where a write puts it.
+
+Both are given as one array of coordinates for each axis. Each has size 1 along the axes that it
+does not vary along, so a gather of whole rows takes no more room than its indices. They are NumPy
+arrays unless an index is traced.
+"""
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from types import ModuleType
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from prim.graph.axes import indexing_of
+from prim.graph.linearity import data_places
+from prim.graph.types import Eqn, Reader, Shape, Value
+
+
+class Places(NamedTuple):
+    coordinates: list[Value]  # in range, even where they are not valid
+    valid: Value  # False where an entry has no such place
+
+
+def numpy_for(*arrays: Value) -> ModuleType:
+    return jnp if any(isinstance(array, jax.core.Tracer) for array in arrays) else np
+
+
+def grid(shape: Shape) -> list[np.ndarray]:
+    """Each entry's own coordinates."""
+    return list(np.indices(shape, np.int32, sparse=True))
+
+
+def raveled(coordinates: Sequence[Value], shape: Shape) -> Value:
+    """Flat indices, from coordinates."""
+    wide = math.prod(shape) >= 2**31 and numpy_for(*coordinates) is np
+    flat: Value = np.int64(0) if wide else np.int32(0)
+    for coordinate, size in zip(coordinates, shape, strict=True):
+        flat = flat * size + coordinate if size != 1 else flat
+    return flat
+
+
+def unraveled(flat: Value, shape: Shape) -> list[Value]:
+    """The inverse of `raveled`."""
+    coordinates = []
+    for axis, size in enumerate(shape):
+        stride, is_first = math.prod(shape[axis + 1 :]), math.prod(shape[:axis]) == 1
+        step = flat if stride == 1 else flat // stride
+        coordinates.append(np.int32(0) if size == 1 else step if is_first else step % size)
+    return coordinates
+
+
+def narrowest(array: np.ndarray, first: int = 0) -> np.ndarray:
+    """With size 1 on each axis, from `first` on, that it does not vary along."""
+    for axis in range(first, array.ndim):
+        start = array[(slice(None),) * axis + (slice(1),)]
+        if array.strides[axis] == 0 or (array == start).all():
+            array = start
+    return array
+
+
+def _all(conditions: Iterable[Value]) -> Value:
+    flags = (c if numpy_for(c) is jnp else narrowest(np.asarray(c)) for c in conditions)
+    return reduce(operator.and_, flags, np.True_)
+
+
+def _within(coordinates: Sequence[Value], shape: Shape, *conditions: Value) -> Places:
+    valid = _all([*conditions, *((c >= 0) & (c < n) for c, n in zip(coordinates, shape))])
+    clipped = [numpy_for(c).clip(c, 0, n - 1) for c, n in zip(coordinates, shape)]
+    return Places(clipped, valid)
+
+
+def origins(eqn: Eqn, i: int, read: Reader, result: int = 0) -> Places:
+    """For each entry of a move's result, the entry of its i-th operand that it is a copy of."""
+    primitive, params = eqn.primitive, eqn.params
+    x, out = eqn.invars[i].aval.shape, eqn.outvars[result].aval.shape
+    at = grid(out)
+    if primitive is lax.gather_p:
+        return _indexed(eqn, read(eqn.invars[1]), out, params["slice_sizes"])
+    if primitive is lax.pad_p:
+        inner, config = eqn.invars[0].aval.shape, params["padding_config"]
+        steps = [np.divmod(c - low, gap + 1) for c, (low, _, gap) in zip(at, config)]
+        places = _within([q for q, _ in steps], inner, *(r == 0 for _, r in steps))
+        return Places([], ~places.valid) if i else places
+    if primitive is lax.dynamic_update_slice_p:
+        update = eqn.invars[1].aval.shape
+        starts = _starts(eqn, read, out, update)
+        places = _within([c - start for c, start in zip(at, starts)], update)
+        return places if i else Places(at, ~places.valid)
+    if primitive is lax.concatenate_p:
+        axis = params["dimension"]
+        at[axis] = at[axis] - sum(atom.aval.shape[axis] for atom in eqn.invars[:i])
+        return _within(at, x)
+    if primitive is lax.stack_p:
+        return Places(at, at.pop(params["axis"]) == i)
+    return Places(_of_one_operand(eqn, read, result, at), np.True_)
+
+
+def _of_one_operand(eqn: Eqn, read: Reader, result: int, at: list[Value]) -> list[Value]:
+    x, out = eqn.invars[0].aval.shape, eqn.outvars[result].aval.shape
+    params, zero = eqn.params, np.int32(0)
+    match eqn.primitive:
+        case lax.broadcast_in_dim_p:
+            return [at[b] if n != 1 else zero for b, n in zip(params["broadcast_dimensions"], x)]
+        case lax.transpose_p:
+            return [at[b] for b in np.argsort(params["permutation"])]
+        case lax.rev_p:
+            return [
+                n - 1 - c if a in params["dimensions"] else c for a, (c, n) in enumerate(zip(at, x))
+            ]
+        case lax.slice_p:
+            steps = zip(at, params["start_indices"], params["strides"] or [1] * len(x))
+            return [c * int(stride) + int(start) for c, start, stride in steps]
+        case lax.dynamic_slice_p:
+            return [c + start for c, start in zip(at, _starts(eqn, read, x, out))]
+        case lax.split_p:
+            at[params["axis"]] = at[params["axis"]] + int(sum(params["sizes"][:result]))
+            return at
+        case lax.unstack_p:
+            return [*at[: params["axis"]], np.int32(result), *at[params["axis"] :]]
+        case lax.tile_p:
+            return [c % n if n != 1 else zero for c, n in zip(at, x)]
+    order = params["dimensions"] if eqn.primitive is lax.reshape_p else None
+    order = order or range(len(x))
+    found = reshaped(at, out, tuple(x[a] for a in order))
+    return [found[b] for b in np.argsort(order)]
+
+
+def reshaped(at: list[Value], old: Shape, new: Shape) -> list[Value]:
+    """Coordinates in one shape as those in another. Only the axes that are regrouped meet."""
+    ends = lambda shape: {math.prod(shape[:a]): a for a in range(len(shape) + 1)} | {1: 0}
+    firsts, seconds = ends(old), ends(new)
+    cuts = [(firsts[n], seconds[n]) for n in sorted(firsts.keys() & seconds.keys())]
+    found: list[Value] = []
+    for (a, b), (c, d) in zip(cuts, cuts[1:]):
+        found += unraveled(raveled(at[a:c], old[a:c]), new[b:d])
+    return found or [np.int32(0)] * len(new)
+
+
+def _starts(eqn: Eqn, read: Reader, whole: Shape, part: Shape) -> list[Value]:
+    starts = map(read, eqn.invars[len(data_places(eqn)) :])
+    return [numpy_for(s).clip(s, 0, n - k).astype(np.int32) for s, n, k in zip(starts, whole, part)]
+
+
+def targets(eqn: Eqn, read: Reader) -> Places:
+    """For each entry of a write's updates, the entry of its result that it goes to."""
+    windows, updates = indexing_of(eqn).windows, eqn.invars[2].aval.shape
+    sizes = {axis: updates[b] for b, axis in windows.items()}
+    extents = [sizes.get(axis, 1) for axis in range(eqn.invars[0].aval.ndim)]
+    return _indexed(eqn, read(eqn.invars[1]), updates, extents)
+
+
+def _indexed(eqn: Eqn, indices: Value, shape: Shape, extents: Sequence[int]) -> Places:
+    windows, positions, batches, indexed = indexing_of(eqn)
+    whole, at, valid = eqn.invars[0].aval.shape, grid(shape), np.True_
+    found: list[Value] = [np.int32(0)] * len(whole)
+    for b, axis in windows.items():
+        found[axis] = at[b]
+    for axis, k in batches.items():
+        found[axis] = at[list(positions)[k]]
+    for k, axis in enumerate(indexed):
+        start = indices[..., k].reshape([n if b in positions else 1 for b, n in enumerate(shape)])
+        last = whole[axis] - extents[axis]
+        if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+            valid = _all([valid, (start >= 0) & (start <= last)])
+        if last:
+            start = start if start.dtype.itemsize >= 4 else start.astype(np.int32)
+            found[axis] = found[axis] + numpy_for(start).clip(start, 0, last).astype(np.int32)
+    return Places(found, valid)
+
+
+def moved(eqn: Eqn, arrays: Sequence[Value], read: Reader, fill: int) -> list[np.ndarray]:
+    """A move's results, in NumPy, for each row of arrays that broadcast to its data operands.
+
+    An operand may be None, which stands for `fill`, as an index out of range does.
+    """
+    outs = []
+    for result, var in enumerate(eqn.outvars):
+        out = np.full([1] * (1 + var.aval.ndim), fill, np.int32)
+        for i, array in enumerate(arrays):
+            if array is not None and math.prod(eqn.invars[i].aval.shape):
+                coordinates, valid = origins(eqn, i, read, result)
+                rows = np.arange(len(array)).reshape(-1, *[1] * var.aval.ndim)
+                index = [c if n != 1 else 0 for c, n in zip(coordinates, array.shape[1:])]
+                out = np.where(valid, array[rows, *index], out)
+        outs.append(out)
+    return outs

@@ -1,0 +1,24 @@
+"""Names for what a jaxpr is made of, and for what runs through one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from jax import Array as Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import Literal as Literal
+from jax.extend.core import Var as Var
+
+Jaxpr: TypeAlias = ClosedJaxpr
+Eqn: TypeAlias = JaxprEqn
+Atom: TypeAlias = Var | Literal
+Aval: TypeAlias = Any  # a jax.core.ShapedArray: a shape, a dtype and a sharding
+
+# What an atom holds in one run: an array, a number, or an interpreter's own value, such as a jet.
+Value: TypeAlias = Any
+Values = list[Value]  # with None for one that is absent or known to be zero
+Mask = tuple[bool, ...]  # a choice among operands or results
+Shape = tuple[int, ...]
+
+Flat = Callable[..., Sequence[Value]]  # a function of flat values
+Reader = Callable[[Atom], Value]
+Apply = Callable[[Eqn, Values], Sequence[Value]]
