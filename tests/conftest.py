@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 # The tests' programs are tiny, so compiling them is most of the suite's time.
 os.environ["XLA_FLAGS"] = " ".join(
@@ -10,6 +11,9 @@ import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Many tests compile the same small programs, in every worker and in every run.
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 settings.register_profile(
     "seeded",

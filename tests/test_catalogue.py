@@ -11,8 +11,11 @@ import pytest
 import composite_rules
 import prim
 from prim.checking import derivatives
+from prim.checking.assumptions import kind_rows
+from prim.checking.references import reverse_rows
 from prim.checking.samples import all_samples
 from prim.checking.subject import Subject
+from prim.checking.trial import Trial
 from prim.core.op import our_ops
 from prim.graph import walker
 from prim.graph.calls import call_of
@@ -50,9 +53,15 @@ def test_every_op_is_public_and_has_samples_and_named_rules():
 
 @pytest.mark.slow
 @each_op
-def test_checks_at_order_3(name):
-    for args, kwargs in all_samples()[name]:
-        prim.check(prim.registry()[name], *args, kwargs=kwargs, order=3).raise_if_failed()
+def test_checks(name):
+    """Paddle's cases below go on to order 3. How a rule is called is the same for every sample."""
+    (args, kwargs), *_ = all_samples()[name]
+    prim.check(prim.registry()[name], *args, kwargs=kwargs).raise_if_failed()
+    for f in subjects(name)[1:] if our_ops()[name].wrt else ():
+        with jax.enable_x64(True):
+            if f.inputs and jax.eval_shape(f, f.inputs):
+                trial = Trial(f, 2, None, 0, True)
+                prim.Report(name, (*reverse_rows(trial), *kind_rows(trial))).raise_if_failed()
 
 
 def primitives(jaxpr):

@@ -1,5 +1,6 @@
 """Many devices: eight simulated ones, against the result on one."""
 
+import functools
 import re
 
 import jax
@@ -60,11 +61,16 @@ def second_order(loss):
     return jax.grad(lambda w, xs: jnp.sin(jax.grad(loss)(w, xs)).sum())
 
 
+@functools.cache
+def on_one_device(name):
+    return jax.jit(second_order(LOSSES[name]))(W, XS)
+
+
 @pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_sharded_step_is_right_and_only_reduces(name, mode):
     loss = LOSSES[name]
-    expected = jax.jit(second_order(loss))(W, XS)
+    expected = on_one_device(name)
     mesh = jax.make_mesh(
         (8,), ("data",), (AxisType.Explicit if mode == "explicit" else AxisType.Auto,)
     )

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
@@ -58,20 +58,45 @@ def _as_squares(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     Elimination errs in each entry relative to that entry's own terms. An eigendecomposition errs
     relative to the largest eigenvalue, and loses the small ones.
     """
-    from scipy.linalg import ldl  # which comes with JAX, and is slow to import
-
     units: np.ndarray = np.exp2(np.round(np.log2(_units(weights, np))))
-    order = np.argsort(-units, kind="stable")  # so that no gradient is divided by a small unit
-    lower, pivots, _ = ldl((weights / units / units[:, None])[np.ix_(order, order)])
-    values = np.diag(pivots).copy()
-    for k in np.flatnonzero(np.diag(pivots, 1)):
-        values[k : k + 2], turn = np.linalg.eigh(pivots[k : k + 2, k : k + 2])
-        lower[:, k : k + 2] = lower[:, k : k + 2] @ turn
-    rounding = 4 * len(values) * np.finfo(float).eps * (lower**2 @ np.abs(values))
-    values[(lower**2 * np.abs(values) <= rounding[:, None]).all(0)] = 0
-    directions = lower[np.argsort(order)].T * units
+    scaled, size = weights / units / units[:, None], len(weights)
+    found, values, left = np.eye(size), np.zeros(size), np.ones(size, bool)
+    sizes = np.eye(size)
+
+    def column(k: int) -> np.ndarray:
+        """Of what is still to be taken apart. What rounding leaves of a zero is 0."""
+        factors = values * found[:, k]
+        entries, terms = scaled[k] - factors @ found, np.abs(factors) @ sizes
+        return np.where(
+            left & (np.abs(entries) > 4 * size * np.finfo(float).eps * terms), entries, 0
+        )
+
+    for first in np.argsort(
+        -units, kind="stable"
+    ):  # so that no gradient is divided by a small unit
+        while left[first] and column(first).any():
+            i, j = _pivot(column, first)
+            if i != j:
+                both = column(i) + column(j)
+                found[j], values[j] = both, 1 / (both[i] + both[j])
+            rest = column(i)
+            found[i], values[i], left[[i, j]] = rest, 1 / rest[i], False
+            sizes[[i, j]] = np.abs(found[[i, j]])
+        left[first] = False
+    directions = found * units
     lengths = np.abs(directions).max(1)
     return directions / lengths[:, None], values * lengths**2
+
+
+def _pivot(column: Callable[[int], np.ndarray], i: int) -> tuple[int, int]:
+    """An entry that is not small for its row or its column: on the diagonal, if one will do."""
+    sizes = np.abs(column(i))
+    while 2 * sizes[i] < sizes[j := int(sizes.argmax())]:
+        others = np.abs(column(j))
+        if others.max() <= others[i] and 2 * others[j] < others[i]:
+            return i, j
+        i, sizes = j, others
+    return i, i
 
 
 def for_biharmonic(size: int) -> Stencil:

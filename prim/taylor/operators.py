@@ -160,6 +160,11 @@ def _stencil(name: str, x: jax.Array, weights: Any, spanning: bool) -> stencils.
     is_matrix = np.shape(weights) != x.shape
     if not isinstance(weights, jax.core.Tracer):
         weights = np.asarray(weights, float)
+        if not np.isfinite(weights).all():
+            entry = tuple(np.argwhere(~np.isfinite(weights))[0].tolist())
+            raise ValueError(
+                f"{name}: weights is {weights[entry]} at {entry}. Give finite numbers."
+            )
     weights = weights.reshape((x.size,) * (1 + is_matrix))
     return stencils.for_laplacian(x.size, weights, is_matrix, spanning)
 

@@ -36,9 +36,10 @@ def plain(t):
 
 
 ALL = DERIVATIVES | WRAPPERS
-PAIRS = [
-    pair for pair in itertools.product(ALL, repeat=2) if set(pair) & {"grad", "jvp", "hessian"}
-]
+# `hessian` is `jacfwd` of `jacrev`, which are `vmap` of `jvp` and of `grad`.
+BASIC = [name for name in ALL if name not in ("jacfwd", "jacrev", "hessian")]
+PAIRS = [pair for pair in itertools.product(BASIC, repeat=2) if set(pair) & {"grad", "jvp"}]
+PAIRS += [("hessian", name) for name in ("vmap_shared", "scan")] + [("scan", "hessian")]
 
 
 def deep_ordering(seed):
