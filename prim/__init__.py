@@ -13,6 +13,7 @@ from prim.program.backward import append_backward, gradients
 from prim.program.decomposition import decompose
 from prim.program.program import Program, make_program
 from prim.rewriting.staging import rewrite
+from prim.sparse.operators import derivative_tensor, hessian, jacobian
 from prim.taylor.mean import batch_mean
 from prim.taylor.operators import (
     biharmonic,
@@ -28,6 +29,7 @@ __all__ = [
     *"Explanation Op Program Report RuleError append_backward batch_mean biharmonic check".split(),
     *"decompose derivative derivatives_up_to explain gradients laplacian make_program op".split(),
     *"partials registry rewrite value_grad_laplacian with_bounds_checks".split(),
+    *"derivative_tensor hessian jacobian".split(),
 ]
 
 __version__ = "0.1.0"

@@ -3,7 +3,7 @@
 from prim.graph import traits, walker
 from prim.graph.bodies import bodies_of
 from prim.graph.equations import differentiated_by, name_of, traits_of
-from prim.graph.traits import Form, Singular
+from prim.graph.traits import Singular
 from prim.graph.types import Eqn, Jaxpr
 from prim.rewriting.rewriter import SCOPE
 
@@ -80,7 +80,7 @@ def remedy_for(eqn: Eqn) -> str:
     named = traits.OPS.get(differentiated_by(eqn) or name_of(eqn), traits.OPAQUE)
     found = {named.singular, traits_of(eqn).singular}
     if found.isdisjoint(_REMEDIES):
-        inside = (e for body in bodies_of(eqn) for e in walker.equations(body, Form))
+        inside = (e for body in bodies_of(eqn) for e in walker.equations(body, walker.ALL))
         found = {traits_of(inner).singular for inner in inside}
     cause, rewriting, other = next((v for k, v in _REMEDIES.items() if k in found), _USUAL)
     advice = (

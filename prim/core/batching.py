@@ -65,7 +65,7 @@ class Mapped(BoundCall):
     @memoized
     def body(self) -> Jaxpr:
         each = self.inner.body()
-        mapped = lambda *xs: _map_jaxpr(each, self.axis, xs, self.batched, self.summed)
+        mapped = lambda *xs: map_jaxpr(each, self.axis, xs, self.batched, self.summed)
         return self.trace(mapped, self.in_avals).jaxpr
 
     def push_forward(self, xs: Sequence[Any], tangents: Sequence[Any]) -> tuple[Values, Values]:
@@ -85,7 +85,7 @@ class Mapped(BoundCall):
     def _map(self, each: Traced, args: Sequence[Any], batched: Mask, summed: Mask) -> Values:
         args, given = selected(args, each.inputs), selected(batched, each.inputs)
         wanted = selected(summed, each.outputs)
-        return spread(_map_jaxpr(each.jaxpr, self.axis, args, given, wanted), each.outputs)
+        return spread(map_jaxpr(each.jaxpr, self.axis, args, given, wanted), each.outputs)
 
 
 @memoized
@@ -132,7 +132,7 @@ def _plan(jaxpr: Jaxpr, varies: set[Var], summed: Sequence[bool]) -> list[_Step]
     return steps[::-1]
 
 
-def _map_jaxpr(
+def map_jaxpr(
     jaxpr: Jaxpr,
     axis: Axis,
     args: Sequence[Any],

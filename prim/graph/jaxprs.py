@@ -7,7 +7,7 @@ from jax.extend import source_info_util
 from jax.extend.core import primitives
 
 from prim.graph import compat
-from prim.graph.dataflow import variables
+from prim.graph.dataflow import uses_references, variables
 from prim.graph.types import Apply, Atom, Eqn, Jaxpr, Literal, Mask, Value, Values, Var
 
 
@@ -60,12 +60,16 @@ def evaluate(jaxpr: Jaxpr, args: Sequence[Value], apply: Apply = bind) -> Values
     return Environment(jaxpr, args).run(jaxpr, apply)
 
 
-def prune(jaxpr: Jaxpr, outputs: Mask | None = None) -> Jaxpr:
-    """Keep the chosen outputs and the equations that lead to them. Every input stays."""
+def prune(jaxpr: Jaxpr, outputs: Mask | None = None, effects: bool = True) -> Jaxpr:
+    """Keep the chosen outputs and the equations that lead to them. Every input stays.
+
+    So does every side effect, or without `effects` only the writes to references.
+    """
     outvars = [atom for i, atom in enumerate(jaxpr.outvars) if outputs is None or outputs[i]]
     needed, eqns = set(variables(outvars)), []
     for eqn in reversed(jaxpr.eqns):
-        if has_side_effects(eqn) or not needed.isdisjoint(eqn.outvars):
+        is_kept = has_side_effects(eqn) and (effects or uses_references(eqn))
+        if is_kept or not needed.isdisjoint(eqn.outvars):
             needed.update(variables(eqn.invars))
             eqns.append(eqn)
     constants = {var: c for var, c in zip(jaxpr.constvars, jaxpr.consts) if var in needed}

@@ -12,7 +12,8 @@ from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Value, Values, Var
 # The results that replace an equation's, or None to leave it as it is.
 Handler = Callable[[Eqn, Values], Sequence[Value] | None]
 
-ALL_BUT_CALLS = frozenset(Form) - {Form.CALL}
+ALL = frozenset(Form)
+ALL_BUT_CALLS = ALL - {Form.CALL}
 
 
 def equations(jaxpr: Jaxpr, into: Container[Form] = ALL_BUT_CALLS) -> Iterator[Eqn]:

@@ -99,7 +99,7 @@ def _limit(eqn: Eqn) -> Any:
 
 
 def _has_indices(jaxpr: Jaxpr) -> bool:
-    return any(map(_limit, walker.equations(jaxpr, Form)))
+    return any(map(_limit, walker.equations(jaxpr, walker.ALL)))
 
 
 @bodies.once_for_each_body

@@ -14,7 +14,6 @@ from prim.graph.calls import call_of
 from prim.graph.dataflow import is_inexact
 from prim.graph.equations import name_of
 from prim.graph.library import has_jax_rule
-from prim.graph.traits import Form
 from prim.graph.types import Eqn, Jaxpr, Literal, Values
 from prim.graph.values import merge, selected
 from prim.program.program import Program, frame_of
@@ -44,7 +43,7 @@ BASE_PRIMITIVES = frozenset(
         # dropout's random bits, and how JAX wraps its own functions
         "random_wrap random_bits shift_right_logical shift_right_arithmetic bitcast_convert_type "
         "jit custom_jvp_call "
-        "call_hi_primitive"
+        "call_hi_primitive clamp shift_left"
     ).split()
 )
 
@@ -87,7 +86,7 @@ def _names(p: Program, argument: str, given: Any) -> set[str]:
     names = [given] if isinstance(given, str) else list(given or ())
     ops = {op + role for op in registry() for role in ("", "_grad", "_double_grad")}
     if unknown := [name for name in names if name not in ops]:
-        inside = dict.fromkeys(map(name_of, walker.equations(p.jaxpr, Form)))
+        inside = dict.fromkeys(map(name_of, walker.equations(p.jaxpr, walker.ALL)))
         for name in unknown:
             if name not in inside:
                 raise ValueError(

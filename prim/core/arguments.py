@@ -1,0 +1,96 @@
+"""The function and the point that a differential operator is given."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from prim.core.errors import describe
+from prim.core.templates import is_dynamic
+from prim.graph import tracing
+from prim.graph.types import Array, Value, Values
+
+Argnums = int | Sequence[int]
+
+
+def whole(name: str, what: str, value: Any) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{name}: {what} is {value!r}. Give a whole number, known while tracing.")
+
+
+def require_function(name: str, f: object, argnums: Argnums) -> None:
+    if not callable(f):
+        raise TypeError(f"{name}: f must be a function, but is {describe(f)}.")
+    if not _listed(name, argnums):
+        raise ValueError(f"{name}: argnums is empty. Give the place of at least one argument.")
+
+
+def _listed(name: str, argnums: Argnums) -> list[int]:
+    return [
+        whole(name, "argnums", i) for i in (argnums if isinstance(argnums, Sequence) else [argnums])
+    ]
+
+
+class Point:
+    """The arguments that f is differentiated in, with f traced there. It closes over the others.
+
+    Attributes:
+        places: those arguments' places.
+        leaves: their arrays.
+        jaxpr: from those to the leaves of f's result, and then to the arrays of its `aux`.
+        outs: the types of the result's leaves.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        f: Callable[..., Any],
+        argnums: Argnums,
+        has_aux: bool,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> None:
+        given = _listed(name, argnums)
+        self.places = [i % len(args) for i in given if -len(args) <= i < len(args)]
+        if len(set(self.places)) != len(given):
+            raise TypeError(
+                f"{name}: argnums is {argnums}, but there are {len(args)} positional arguments. "
+                "Name each once, and pass it by position."
+            )
+        chosen, is_one = tuple(args[i] for i in self.places), not isinstance(argnums, Sequence)
+        leaves, self._tree = jax.tree.flatten(chosen[0] if is_one else chosen)
+        if wrong := [leaf for leaf in leaves if not is_dynamic(leaf)]:
+            raise TypeError(
+                f"{name}: the point holds {wrong[0]!r}, which is not an array. Let f close over it."
+            )
+        self.leaves: list[Array] = list(map(jnp.asarray, leaves))
+
+        def flat(*leaves: Array) -> tuple[Values, Any]:
+            point = self.like_point(leaves)
+            moved = dict(zip(self.places, [point] if is_one else point))
+            result = f(*(moved.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+            if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
+                raise TypeError(
+                    f"{name}: has_aux is set, but f returned {describe(result)}. Return (out, aux)."
+                )
+            out, aux = result if has_aux else (result, None)
+            outs, self._out_tree = jax.tree.flatten(out)
+            return list(map(jnp.asarray, outs)), aux
+
+        self.jaxpr, _, self._build = tracing.stage(flat, self.leaves, {})
+        self.outs = self.jaxpr.out_avals[: self._out_tree.num_leaves]
+
+    def like_point(self, leaves: Iterable[Value]) -> Any:
+        return jax.tree.unflatten(self._tree, list(leaves))
+
+    def like_out(self, leaves: Iterable[Value]) -> Any:
+        return jax.tree.unflatten(self._out_tree, list(leaves))
+
+    def aux(self, arrays: Values) -> Any:
+        return self._build([None] * len(self.outs) + arrays)[1]

@@ -1,0 +1,1 @@
+"""Jacobians, Hessians and higher derivative tensors, at the cost of their nonzeros."""

@@ -1,0 +1,197 @@
+"""Run a linear jaxpr on Jacobians. `lowering.py` leaves it only the equations known here."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import primitives
+
+from prim.graph import jaxprs, places
+from prim.graph.axes import factors_of
+from prim.graph.constants import Constants
+from prim.graph.dataflow import is_copy
+from prim.graph.linearity import data_places
+from prim.graph.surroundings import Surroundings
+from prim.graph.traits import Calculus, Layout, primitive_traits
+from prim.graph.types import Atom, Eqn, Jaxpr, Value, Values
+from prim.sparse import limits, moves
+from prim.sparse.indices import join, sampled, take
+from prim.sparse.parts import Part, simplified
+
+_SUMS = (lax.add_p, primitives.add_jaxvals_p, lax.sub_p)
+_SMALL = 8  # a product over this many terms is written out, so that it fuses
+
+
+class Jacobian(list[Part]):
+    """The derivative of one value, as a sum of parts."""
+
+
+def is_known_here(eqn: Eqn) -> bool:
+    row = primitive_traits(eqn)
+    is_linear = row.calculus in (Calculus.LINEAR, Calculus.BILINEAR, Calculus.QUOTIENT)
+    others = lax.reduce_sum_p, lax.dot_general_p, lax.scatter_add_p
+    by_entries = is_linear and row.layout in (Layout.ENTRYWISE, Layout.MOVES)
+    return by_entries or eqn.primitive in others
+
+
+class Linear:
+    """One run. Each value is computed when first asked for.
+
+    `hook` gives the results of an equation of the caller's own, and None for the others.
+    """
+
+    def __init__(
+        self, jaxpr: Jaxpr, args: Values, hook: Callable[[Eqn, Values], Values | None] | None = None
+    ) -> None:
+        self._values, self._constants = Surroundings(jaxpr, args), Constants(jaxpr)
+        self._hook, self._apply = hook, jaxprs.keeping_sources(self._results)
+
+    def jacobian(self, atom: Atom) -> Jacobian:
+        found = self._values.compute(atom, self._apply)
+        return found if isinstance(found, Jacobian) else Jacobian()
+
+    def _read(self, atom: Atom) -> Value:
+        """As a NumPy array if it is known."""
+        known = self._constants.value(atom)
+        return jnp.asarray(self._values.read(atom)) if known is None else known
+
+    def _results(self, eqn: Eqn, xs: Values) -> Values:
+        if not any(isinstance(x, Jacobian) for x in xs):
+            return jaxprs.bind(eqn, xs)
+        given = [(i, part) for i, x in enumerate(xs) if isinstance(x, Jacobian) for part in x]
+        with limits.blaming(eqn, next((p.summed_at for _, p in given if p.summed_at), None)):
+            if self._hook and (results := self._hook(eqn, xs)) is not None:
+                return results
+            if eqn.primitive not in _SUMS:
+                given = [(i, replace(part, is_sum=False)) for i, part in given]
+            return [
+                Jacobian(simplified(self._image(eqn, xs, i, part, r) for i, part in given))
+                if 0 not in var.aval.shape
+                else Jacobian()
+                for r, var in enumerate(eqn.outvars)
+            ]
+
+    def _image(self, eqn: Eqn, xs: Values, i: int, part: Part, result: int) -> Part:
+        layout, shape = primitive_traits(eqn).layout, eqn.outvars[result].aval.shape
+        if layout is Layout.MOVES:
+            return moves.moved(part, places.origins(eqn, i, self._read, result), shape)
+        if layout is Layout.WRITES:
+            return moves.written(part, places.targets(eqn, self._read), shape, eqn) if i else part
+        if layout is Layout.ENTRYWISE:
+            return self._entry_by_entry(eqn, xs, i, moves.broadcast(part, shape))
+        if eqn.primitive is lax.reduce_sum_p:
+            return _summed(part, eqn)
+        return _multiplied(
+            part, eqn, i, jnp.asarray(xs[1 - i]), self._constants.value(eqn.invars[1 - i])
+        )
+
+    def _entry_by_entry(self, eqn: Eqn, xs: Values, i: int, part: Part) -> Part:
+        rank, dtype = len(part.shape), eqn.outvars[0].aval.dtype
+        lifted = lambda x: x.reshape((1,) * (rank - x.ndim) + x.shape)
+        if eqn.primitive is lax.select_n_p:
+            return moves.masked(part, lifted(self._read(eqn.invars[0]).astype(np.int32) == i - 1))
+        if eqn.primitive in _SUMS:
+            return replace(part, data=-part.data) if i and eqn.primitive is lax.sub_p else part
+        if is_copy(eqn):
+            return replace(
+                part, data=(part.data if dtype.kind == "c" else part.data.real).astype(dtype)
+            )
+        if primitive_traits(eqn).calculus is Calculus.LINEAR:
+            others = jnp.zeros_like(part.data)
+        else:
+            if eqn.primitive is lax.mul_p and eqn.invars[1 - i] in self._constants:
+                part = moves.masked(part, lifted(self._read(eqn.invars[1 - i]) != 0), zeroes=False)
+            others = sampled(jnp.asarray(xs[1 - i]), rank, part.at)[:, None]
+        operands = [part.data if j == i else others for j in data_places(eqn)]
+        return replace(part, data=jaxprs.bind(eqn, operands)[0])
+
+
+def _summed(part: Part, eqn: Eqn) -> Part:
+    axes = eqn.params["axes"]
+    kept = [axis for axis in range(len(part.shape)) if axis not in axes]
+    dense = tuple(part.place_of(axis) for axis in axes if axis not in part.at)
+    at = {b: part.at[axis] for b, axis in enumerate(kept) if axis in part.at}
+    data, support = total(part.data, [place + 1 for place in dense]), part.support.any(dense)
+    summed = replace(part, shape=eqn.outvars[0].aval.shape, at=at, data=data, support=support)
+    return replace(summed, summed_at=eqn, is_sum=True) if len(at) < len(part.at) else summed
+
+
+def total(x: Value, axes: Sequence[int]) -> Value:
+    """The sum over some axes."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    if not 0 < count <= _SMALL + 1:
+        return lax.reduce_sum(x, tuple(axes))
+    x = jnp.moveaxis(x, axes, range(len(axes)))
+    terms = lax.unstack(x.reshape(count, *x.shape[len(axes) :]))
+    return sum(terms[1:], terms[0])
+
+
+def contracted(a: Value, own: list[str], b: Value, other: list[str], out: list[str]) -> Value:
+    """An einsum of two arrays, by lists of labels."""
+    sizes = dict(zip(own + other, a.shape + b.shape))
+    summed = [label for label in sizes if label not in out]
+    if math.prod(sizes[label] for label in summed) > _SMALL + 1:
+        numbers = [[list(sizes).index(label) for label in labels] for labels in (own, other, out)]
+        return jnp.einsum(a, numbers[0], b, numbers[1], numbers[2], precision="highest")
+    labels = out + summed
+
+    def lifted(x: Value, own: list[str]) -> Value:
+        x = x.transpose([own.index(label) for label in labels if label in own])
+        return x.reshape([sizes[label] if label in own else 1 for label in labels])
+
+    return total(lifted(a, own) * lifted(b, other), range(len(out), len(labels)))
+
+
+def _multiplied(part: Part, eqn: Eqn, i: int, matrix: Value, known: np.ndarray | None) -> Part:
+    """The part of a `dot_general`'s i-th operand, times the other."""
+    labels: list[list[str]] = []
+    for side, (paired, free, summed) in zip("lr", factors_of(eqn)):
+        names = zip(("pair", side, "sum"), (paired, free, summed))
+        by_axis = {axis: f"{name}{k}" for name, axes in names for k, axis in enumerate(axes)}
+        labels.append([by_axis[axis] for axis in sorted(by_axis)])
+    out = [f"pair{k}" for k in range(len(factors_of(eqn)[0].paired))]
+    out += [label for side in labels for label in side if label[0] in "lr"]
+    own, other, aval = labels[i], labels[1 - i], eqn.outvars[0].aval
+    at, dense = {own[axis]: c for axis, c in part.at.items()}, [own[axis] for axis in part.dense]
+    is_sum = any(label not in out for label in at)
+    if is_sum and known is not None and moves.is_thin(known):  # then its free axes are sparse too
+        shared, free = [label for label in other if label in at], [x for x in other if x not in own]
+        sizes = tuple(known.shape[other.index(label)] for label in shared)
+        pattern = (known != 0).any(
+            tuple(a for a, x in enumerate(other) if x in dense), keepdims=True
+        )
+        nonzero = dict(zip(other, np.nonzero(pattern)))
+        keys = [
+            places.raveled([given[label] for label in shared], sizes) for given in (at, nonzero)
+        ]
+        records, entries, real = join(keys[0], keys[1], math.prod(sizes), part.support.size)
+        part = part.picked(records, real)
+        at = {own[axis]: c for axis, c in part.at.items()}
+        at |= {x: take(nonzero[x], entries) for x in free if known.shape[other.index(x)] != 1}
+    inner = [label for label in out if label not in at]
+    shape = (part.inputs[0].width, *(aval.shape[out.index(label)] for label in inner))
+    rest = [label for label in other if label not in at]
+    limits.spend(len(part), math.prod(shape), is_new=False)
+    if any(label in at for label in other):
+        limits.spend(len(part), math.prod(matrix.shape[other.index(x)] for x in rest), is_new=False)
+        matrix = sampled(matrix, len(other), {a: at[x] for a, x in enumerate(other) if x in at})
+        rest = ["record", *rest]
+    data = contracted(
+        part.data, ["record", "block", *dense], matrix, rest, ["record", "block", *inner]
+    )
+    support = part.support.any(tuple(k for k, label in enumerate(dense, 1) if label not in out))
+    kept = [label for label in dense if label in out]
+    support = support.transpose(0, *(kept.index(label) + 1 for label in inner if label in kept))
+    support = support.reshape(-1, *(n if x in kept else 1 for x, n in zip(inner, shape[1:])))
+    return replace(
+        part,
+        shape=aval.shape,
+        at={b: at[label] for b, label in enumerate(out) if label in at},
+        data=data.astype(aval.dtype),
+        support=np.broadcast_to(support, shape),
+        summed_at=eqn if is_sum else part.summed_at,
+        is_sum=is_sum,
+    )

@@ -1,0 +1,129 @@
+"""Control flow as straight-line code, in which each entry's dependence shows."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import primitives
+
+from prim.core.batching import Axis, map_jaxpr
+from prim.graph import autodiff, bodies, jaxprs, tracing, walker
+from prim.graph.dataflow import among, dependents, is_inexact, variables
+from prim.graph.equations import reaches_outside
+from prim.graph.traits import Form
+from prim.graph.types import Eqn, Jaxpr, Mask, Value, Values, Var
+from prim.graph.values import masked, merge, selected
+
+_LONGEST = 2000  # equations of a scan, written out
+
+
+def straightened(eqn: Eqn, moving: Mask) -> Callable[..., Values] | None:
+    """The equation as a function with one loop or branch less, if it can be one.
+
+    `moving` says which operands depend on the inputs.
+    """
+    form, inner = bodies.form_of(eqn), bodies.bodies_of(eqn)
+    if form in (Form.GROUP, Form.CHECKPOINT) or eqn.primitive is primitives.jit_p:
+        return lambda *xs: _run(inner[0], xs)
+    if form not in (Form.COND, Form.SCAN) or reaches_outside(eqn):
+        return None
+    if form is Form.SCAN:
+        return _at_once(eqn, moving) or _unrolled(eqn)
+    if platforms := eqn.params.get("branches_platforms"):  # each computes the same
+        return lambda _, *xs: _run(inner[platforms.index(None) if None in platforms else 0], xs)
+    if any(bodies.form_of(e) is Form.WHILE for body in inner for e in walker.equations(body)):
+        return None  # in a branch that is not taken, it may never end
+    return lambda index, *xs: _all_branches(inner, index, list(xs), moving[1:])
+
+
+def _run(jaxpr: Jaxpr, xs: Values | tuple[Value, ...]) -> Values:
+    return jaxprs.evaluate(jaxpr, xs, jaxprs.keeping_sources())
+
+
+def _all_branches(branches: list[Jaxpr], index: Value, xs: Values, moving: Mask) -> Values:
+    """A branch that is not taken passes no derivative on, even a NaN."""
+    outs = []
+    for k, branch in enumerate(branches):
+        gated = [jnp.where(index == k, x, lax.stop_gradient(x)) for x in selected(xs, moving)]
+        outs.append(_run(branch, merge(gated, moving, xs)))
+    return [lax.select_n(index, *map(jnp.asarray, cases)) for cases in zip(*outs)]
+
+
+def _unrolled(eqn: Eqn) -> Callable[..., Values] | None:
+    (step,), length = bodies.bodies_of(eqn), eqn.params["length"]
+    if not 0 < length * sum(1 for _ in walker.equations(step)) <= _LONGEST:
+        return None
+    turn = -1 if eqn.params["reverse"] else 1
+
+    def run(*xs: Value) -> Values:
+        (constants, carry, sequences), ys = bodies.loop_parts(eqn, list(xs)), []
+        for k in range(length)[::turn]:
+            items = [lax.index_in_dim(x, k, keepdims=False) for x in sequences]
+            outs = _run(step, [*constants, *carry, *items])
+            carry, ys = outs[: len(carry)], [*ys, outs[len(carry) :]]
+        return carry + [jnp.stack(y[::turn]) for y in zip(*ys)]
+
+    return run
+
+
+def _at_once(eqn: Eqn, moving: Mask) -> Callable[..., Values] | None:
+    """A scan as a `vmap` of its steps, if all that they carry of the inputs is totals."""
+    step, length = walker.opened(bodies.bodies_of(eqn)[0]), eqn.params["length"]
+    fixed, totals, items = bodies.loop_parts(eqn, list(moving))
+    while True:
+        reached = among(step.outvars, dependents(step, (*fixed, *totals, *items)))
+        if (grown := [a or b for a, b in zip(totals, reached)]) == totals:
+            break
+        totals = grown
+    starts = bodies.loop_parts(eqn, list(step.invars))[1]
+    if not length or not all(_only_adds(step, starts[k], k) for k, t in enumerate(totals) if t):
+        return None
+    counters = tuple(not is_total for is_total in totals)
+    counting = jaxprs.prune(step, counters + (False,) * (len(step.outvars) - len(totals)))
+    used = {var for e in counting.eqns for var in variables(e.invars)} | {
+        *variables(counting.outvars)
+    }
+
+    def run(*xs: Value) -> Values:
+        constants, carry, sequences = bodies.loop_parts(eqn, list(xs))
+        needed = bodies.loop_parts(eqn, masked(xs, among(step.invars, used)))
+
+        def count(state: Values, items: Values) -> tuple[Values, Values]:
+            return _run(counting, [*needed[0], *merge(state, counters, carry), *items]), state
+
+        last, each = bodies.scan_like(eqn, count, selected(carry, counters), needed[2])
+
+        def from_zero(*args: Value) -> Values:
+            zeros = [autodiff.zeros(var.aval) for var in starts]
+            state, items = args[len(fixed) :][: len(each)], args[len(fixed) + len(each) :]
+            outs = _run(step, [*args[: len(fixed)], *merge(state, counters, zeros), *items])
+            return selected(outs[: len(carry)], totals) + outs[len(carry) :]
+
+        avals = [
+            v.aval
+            for v in selected(step.invars, (*[True] * len(fixed), *counters, *[True] * len(items)))
+        ]
+        one = tracing.trace(from_zero, avals).jaxpr
+        batched = [i >= len(fixed) for i in range(len(avals))]
+        summed = [i < sum(totals) for i in range(len(one.outvars))]
+        outs = map_jaxpr(one, Axis(length, None), [*constants, *each, *sequences], batched, summed)
+        sums = [start + out for start, out in zip(selected(carry, totals), outs)]
+        return merge(sums, totals, merge(last, counters, carry)) + outs[len(sums) :]
+
+    return run
+
+
+def _only_adds(step: Jaxpr, var: Var, place: int) -> bool:
+    """Whether all that a step does with a carried value is to add to it and carry it on."""
+    while is_inexact(var.aval):
+        uses = [(e, i) for e in step.eqns for i, atom in enumerate(e.invars) if atom is var]
+        outs = [k for k, atom in enumerate(step.outvars) if atom is var]
+        if outs or len(uses) != 1:
+            return outs == [place] and not uses
+        (eqn, i), shape = uses[0], var.aval.shape
+        either = eqn.primitive in (lax.add_p, primitives.add_jaxvals_p)
+        first = eqn.primitive in (lax.sub_p, lax.scatter_add_p, lax.convert_element_type_p)
+        var = eqn.outvars[0]
+        if not (either or (first and i == 0)) or var.aval.shape != shape:
+            break
+    return False

@@ -1,0 +1,204 @@
+"""A derivative tensor as a sum of parts, each a list of dense blocks.
+
+A value's axes are *sparse* where its entries depend on different inputs, such as the atoms, and
+*dense* where they share them, such as an atom's features. The inputs come in blocks too, such as an
+atom's three coordinates. A *record* is one position on the sparse axes with one block of inputs.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from prim.graph.places import numpy_for, raveled, unraveled
+from prim.graph.types import Array, Eqn, Shape, Value
+from prim.sparse import limits
+from prim.sparse.indices import Index, added_up, are_equal, distinct, is_known, take
+
+_MOST_PARTS = 8  # of one kind; more are joined into one
+
+
+class Input(NamedTuple):
+    """One of the arrays that is differentiated in, seen as `count` blocks of `width` entries."""
+
+    place: int
+    count: int  # type: ignore[assignment]
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """Some terms of the derivative of a value in `inputs`, one for each order.
+
+    Attributes:
+        shape: the value's.
+        at: for each sparse axis, the coordinate of each record. An axis of size 1 is dense.
+        columns: for each order, the block of inputs of each record.
+        data: of shape (records, *widths of the blocks, *sizes of the dense axes).
+        support: where in a record the data may be other than 0.
+        summed_at: the latest equation that added up different positions.
+        is_sum: whether the value is that equation's result.
+    """
+
+    shape: Shape
+    at: dict[int, Index]
+    inputs: tuple[Input, ...]
+    columns: tuple[Index, ...]
+    data: Array
+    support: np.ndarray
+    summed_at: Eqn | None = None
+    is_sum: bool = False
+
+    def __len__(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def axes(self) -> list[int]:
+        return sorted(self.at)
+
+    @property
+    def dense(self) -> list[int]:
+        return [axis for axis in range(len(self.shape)) if axis not in self.at]
+
+    @property
+    def sizes(self) -> Shape:
+        return tuple(self.shape[axis] for axis in self.axes)
+
+    @property
+    def indices(self) -> list[Index]:
+        return [*(self.at[axis] for axis in self.axes), *self.columns]
+
+    def rows(self) -> Index:
+        """Each record's flat position on the sparse axes."""
+        coordinates = [self.at[axis] for axis in self.axes]
+        if len(coordinates) == 1:
+            return coordinates[0]
+        return raveled(coordinates, self.sizes) if coordinates else np.zeros(len(self), np.int32)
+
+    def place_of(self, axis: int) -> int:
+        """That of a dense axis in the support. In the data it is one more."""
+        return len(self.inputs) + self.dense.index(axis)
+
+    def picked(self, index: Index, real: Value = None) -> "Part":
+        """These records. Those that are not `real` hold zeros."""
+        at = {axis: take(coordinate, index) for axis, coordinate in self.at.items()}
+        columns = tuple(take(column, index) for column in self.columns)
+        return replace(self, at=at, columns=columns, data=take(self.data, index)).where(real)
+
+    def where(self, real: Value) -> "Part":
+        """With only the records that are real. If that is traced, the others hold zeros."""
+        if real is None or (is_known(real) and real.all()):
+            return self
+        if is_known(real):
+            return self.picked(np.flatnonzero(np.broadcast_to(real, len(self))))
+        real = real.reshape(-1, *[1] * self.support.ndim)
+        return replace(self, data=jnp.where(real, self.data, 0))
+
+    def with_sparse(self, axes: Iterable[int]) -> "Part":
+        """The same numbers, with these axes sparse too."""
+        new = [axis for axis in sorted(axes) if axis not in self.at and self.shape[axis] != 1]
+        if not new:
+            return self
+        places, sizes = list(map(self.place_of, new)), tuple(self.shape[axis] for axis in new)
+        support = np.moveaxis(self.support, places, range(len(new)))
+        support = support.reshape(math.prod(sizes), *support.shape[len(new) :])
+        used = np.flatnonzero(support.reshape(len(support), -1).any(1)).astype(np.int32)
+        limits.spend(len(self) * len(used), math.prod(support.shape[1:]))
+        data = jnp.moveaxis(self.data, [p + 1 for p in places], range(1, len(new) + 1))
+        data = take(data.reshape(len(self), *support.shape), used, 1)
+        old = np.repeat(np.arange(len(self), dtype=np.int32), len(used))
+        at = {axis: take(coordinate, old) for axis, coordinate in self.at.items()}
+        at.update(zip(new, unraveled(np.tile(used, len(self)), sizes)))
+        columns = tuple(take(column, old) for column in self.columns)
+        data = data.reshape(len(old), *support.shape[1:])
+        return replace(self, at=at, columns=columns, data=data, support=support.any(0))
+
+
+def seed(x: Input, shape: Shape, dtype: np.dtype) -> Part:
+    """The derivative of an input in itself. A block is its last axis, or one entry."""
+    blocks, leading = np.arange(x.count, dtype=np.int32), shape[: len(shape) - (x.width > 1)]
+    at = {a: c for a, c in enumerate(unraveled(blocks, leading)) if shape[a] != 1}
+    dense = [n for axis, n in enumerate(shape) if axis not in at]
+    support = np.eye(x.width, dtype=bool).reshape(x.width, *dense)
+    data = jnp.broadcast_to(support.astype(dtype), (x.count, *support.shape))
+    return Part(shape, at, (x,), (blocks,), data, support)
+
+
+def _added(a: Part, b: Part) -> Part:
+    sums = dict(summed_at=a.summed_at or b.summed_at, is_sum=a.is_sum or b.is_sum)
+    return replace(a, data=a.data + b.data, support=a.support | b.support, **sums)  # type: ignore[arg-type]
+
+
+def grouped(parts: Iterable[Part], by_axes: bool = True) -> list[list[Part]]:
+    """The parts that are not empty, by their inputs and their sparse axes."""
+    groups: dict[Hashable, list[Part]] = defaultdict(list)
+    for part in parts:
+        if len(part) and part.support.any():
+            groups[part.inputs, by_axes and tuple(part.axes)].append(part)
+    return list(groups.values())
+
+
+def merged(parts: Iterable[Part]) -> list[Part]:
+    """The same sum, with parts of the same records added up."""
+    found: list[Part] = []
+    for group in grouped(parts):
+        kept: list[Part] = []
+        for part in group:
+            same = (i for i, k in enumerate(kept) if all(map(are_equal, k.indices, part.indices)))
+            if (i := next(same, None)) is None:
+                kept.append(part)
+            else:
+                kept[i] = _added(kept[i], part)
+        found += kept
+    return found
+
+
+def simplified(parts: Iterable[Part]) -> list[Part]:
+    """The same sum in few parts. A sum's records are added up before anything copies them."""
+    found: list[Part] = []
+    for group in grouped(merged(parts)):
+        known = [part for part in group if is_known(*part.indices)]
+        for some in (known, [part for part in group if part not in known]):
+            is_due = len(some) > _MOST_PARTS or (some is known and any(p.is_sum for p in some))
+            found += [joined(some)] if is_due else some
+    return found
+
+
+def joined(parts: Sequence[Part], by_diagonals: bool = False) -> Part:
+    """One part for several in the same inputs. If its indices are known, no record repeats."""
+    axes = {axis for part in parts for axis in part.at}
+    parts = merged(part.with_sparse(axes) for part in parts) or parts[:1]
+    first, count = parts[0], len(parts[0].at)
+    limits.spend(sum(map(len, parts)), first.support.size)
+    indices = [
+        some[0] if len(some) == 1 else numpy_for(*some).concatenate(some)
+        for some in zip(*(part.indices for part in parts))
+    ]
+    arrays, data = [part.data for part in parts], None
+    if is_known(*indices):
+        keys, sizes = list(indices), [*first.sizes, *(x.count for x in first.inputs)]
+        if (
+            by_diagonals
+            and len(keys) == 2
+            and all(np.ptp(np.subtract(*p.indices)) == 0 for p in parts)
+        ):
+            keys, sizes = [keys[1] - keys[0] + sizes[0], keys[0]], [sum(sizes), sizes[0]]
+        places, targets = distinct(keys, sizes)
+        if len(places) < len(targets):
+            ends = np.cumsum([len(part) for part in parts])[:-1]
+            data = added_up(arrays, np.split(targets, ends), len(places))
+            indices = [index[places] for index in indices]
+    return replace(
+        first,
+        at=dict(zip(first.axes, indices)),
+        columns=tuple(indices[count:]),
+        data=jnp.concatenate(arrays) if data is None else data,
+        support=reduce(np.logical_or, (part.support for part in parts)),
+        summed_at=next((part.summed_at for part in parts if part.summed_at), None),
+        is_sum=any(part.is_sum for part in parts),
+    )
