@@ -8,6 +8,7 @@ from composite_rules import (
     arithmetic,
     classification,
     complex_parts,
+    convolution,
     creation,
     cumulative,
     elementary,
@@ -18,15 +19,20 @@ from composite_rules import (
     losses,
     normalization,
     norms,
+    pooling,
     probabilities,
     rearranging,
     reductions,
+    resampling,
     rounding,
     scattering,
+    segments,
     shape,
     slicing,
     sorting,
     special,
+    spectral,
+    triangular,
 )
 from prim.core.op import our_ops as _our_ops
 

@@ -1,0 +1,1 @@
+"""Rules for `prim/ops/segments.py`."""

@@ -1,0 +1,1 @@
+"""Rules for `prim/ops/triangular.py`."""

@@ -1,0 +1,3 @@
+"""Resampling of images."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Reductions over segments and graphs."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Eigenvalues, singular values and functions of them."""
+
+__all__: list[str] = []

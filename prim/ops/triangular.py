@@ -1,0 +1,3 @@
+"""Triangular factors and solves."""
+
+__all__: list[str] = []
