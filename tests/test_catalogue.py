@@ -98,7 +98,8 @@ def test_half_precision_keeps_its_dtype(name, dtype):
 
 
 # Forward values from PaddlePaddle 3.3.1, and finite differences of its kernels along `direction`.
-CASES = json.loads((Path(__file__).parent / "cases" / "paddle.json").read_text())
+FILES = sorted((Path(__file__).parent / "cases").glob("paddle*.json"))
+CASES = [case for path in FILES for case in json.loads(path.read_text())]
 
 
 def moved(value, t):
