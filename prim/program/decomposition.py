@@ -31,6 +31,7 @@ BASE_PRIMITIVES = frozenset(
         # each elementary function, for its own op
         "exp expm1 log log1p logistic pow sqrt rsqrt sin cos tan asin acos atan atan2 sinh cosh "
         "tanh asinh acosh atanh erf erfc erf_inv lgamma digamma "
+        "log2 polygamma igamma igammac bessel_i0e bessel_i1e "
         # moving entries
         "broadcast_in_dim reshape squeeze transpose rev slice split concatenate stack pad iota "
         "convert_element_type stop_gradient gather scatter scatter-add scatter-mul scatter-max "
@@ -38,8 +39,9 @@ BASE_PRIMITIVES = frozenset(
         # reducing and ordering
         "dot_general reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or cumsum "
         "cumprod cummax cummin sort top_k "
-        # det, slogdet and solve
-        "lu triangular_solve svd cond scan while platform_index "
+        # factorizations and solves
+        "lu cholesky triangular_solve eigh svd qr geqrf householder_product "
+        "cond scan while platform_index "
         # dropout's random bits, and how JAX wraps its own functions
         "random_wrap random_bits shift_right_logical shift_right_arithmetic bitcast_convert_type "
         "jit custom_jvp_call "
