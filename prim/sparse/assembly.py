@@ -122,6 +122,8 @@ def _stops(curved: Part, own: list[Part]) -> bool:
 
 def _products(own: list[Part], curved: list[Part]) -> Iterator[Part]:
     """J' M, for each input of either."""
+    own = [part.ready_for(axis for other in curved for axis in other.at) for part in own]
+    curved = [part.ready_for(axis for other in own for axis in other.at) for part in curved]
     axes = {axis for part in (*own, *curved) for axis in part.at}
     seconds = list(_by_input(curved, axes))
     for first in _by_input(own, axes) if seconds else ():

@@ -43,7 +43,7 @@ def _jacobians(jaxpr: Jaxpr, args: Values, moving: Mask, is_first: bool) -> Valu
     xs, outs = selected(args, moving), jaxpr.out_avals
     columns, rows = (sum(a.size for a in arrays) for arrays in (xs, outs))
     # Most of what a pass computes is fused away.
-    block = max(1, max(_CACHED, rows * columns // 4) * 4 // max(1, size_of(jaxpr) + rows + columns))
+    block = max(1, max(_CACHED, rows * columns // 2) // max(1, size_of(jaxpr) + rows + columns))
 
     def reverse() -> Values:
         f = lambda *some: jaxprs.evaluate(jaxpr, merge(some, moving, args))

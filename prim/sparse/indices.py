@@ -42,7 +42,7 @@ def take(x: Value, index: Index, axis: int = 0) -> Value:
         if part := _as_slice(index):
             return lax.slice_in_dim(x, part.start, part.stop, part.step, axis)
         run = int((index != index[0]).argmax()) or len(index)
-        if run > 1 and len(index) % run == 0 and (index.reshape(-1, run).T == index[::run]).all():
+        if run > 1 and len(index) % run == 0 and (index[::run] == index.reshape(-1, run).T).all():
             rows = jnp.expand_dims(take(x, index[::run], axis), axis + 1)
             wide = jnp.broadcast_to(rows, (*rows.shape[: axis + 1], run, *rows.shape[axis + 2 :]))
             return lax.collapse(wide, axis, axis + 2)

@@ -102,8 +102,9 @@ class Linear:
         if primitive_traits(eqn).calculus is Calculus.LINEAR:
             others = jnp.zeros_like(part.data)
         else:
-            if eqn.primitive is lax.mul_p and eqn.invars[1 - i] in self._constants:
-                part = moves.masked(part, lifted(self._read(eqn.invars[1 - i]) != 0), zeroes=False)
+            if eqn.primitive is lax.mul_p:
+                nonzero = self._constants.support(eqn.invars[1 - i])
+                part = moves.masked(part, lifted(nonzero), zeroes=False)
             others = sampled(jnp.asarray(xs[1 - i]), rank, part.at)[:, None]
         operands = [part.data if j == i else others for j in data_places(eqn)]
         return replace(part, data=jaxprs.bind(eqn, operands)[0])

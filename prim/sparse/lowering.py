@@ -195,10 +195,9 @@ def _convolved(eqn: Eqn, x: Array, kernel: Array) -> Values:
 
 def _by_matrices(eqn: Eqn, moving: Mask, *xs: Array) -> Values:
     """Any linear equation, as a dense matrix for each position on the axes that it does not mix."""
-    if (
-        primitive_traits(eqn).layout is Layout.BODY
-        or primitive_traits(eqn).calculus is Calculus.UNKNOWN
-    ):
+    row = primitive_traits(eqn)
+    is_unknown = row.layout is Layout.BODY or row.calculus is Calculus.UNKNOWN
+    if is_unknown and eqn.primitive is not lax.linear_solve_p:
         limits.note_opaque(eqn)
     zeros = merge(map(jnp.zeros_like, selected(xs, moving)), moving, xs)
     floats = tuple(is_inexact(var.aval) for var in eqn.outvars)

@@ -45,13 +45,13 @@ def masked(part: Part, mask: Value, zeroes: bool = True) -> Part:
         if (mask := narrowest(np.asarray(mask))).all():
             return part
         dense = [axis for axis in _varying(mask) if axis not in part.at]
-        if math.prod(part.shape[axis] for axis in dense) > _LONG and is_thin(mask):
+        if is_thin(mask):
             part = part.with_sparse(dense)
-        rows = sampled(mask, rank, part.at)
-        part = part.where(rows.reshape(len(rows), -1).any(1))
-        rows = sampled(mask, rank, part.at)
-        part = replace(part, support=part.support & rows.any(0))
-        zeroes = zeroes and not rows.all()
+        if is_known(rows := sampled(mask, rank, part.at)):
+            part = part.where(rows.reshape(len(rows), -1).any(1))
+            rows = sampled(mask, rank, part.at)
+            part = replace(part, support=part.support & rows.any(0))
+            zeroes = zeroes and not rows.all()
     if not zeroes:
         return part
     return replace(part, data=jnp.where(sampled(mask, rank, part.at)[:, None], part.data, 0))
@@ -70,6 +70,9 @@ def moved(part: Part, origins: Places, shape: Shape) -> Part:
     (coordinates, valid), rank = origins, len(shape)
     valid = valid.reshape((1,) * (rank - valid.ndim) + valid.shape)
     axes = sorted({b for axis in part.at for b in _varying(coordinates[axis])})
+    by_record = [a for a in part.dense if not {*axes}.isdisjoint(_varying(coordinates[a]))]
+    if (ready := part.ready_for(a for a in by_record if is_known(coordinates[a]))) is not part:
+        return moved(ready, origins, shape)
     if is_known(valid) and is_thin(_any_but(valid, [b for b in range(rank) if b not in axes])):
         axes = sorted({*axes, *_varying(valid)})
     dense, old = [b for b in range(rank) if b not in axes], part
@@ -146,11 +149,13 @@ def written(part: Part, targets: Places, shape: Shape, eqn: Eqn) -> Part:
     """For a value of `shape` that the part's value is added into."""
     (coordinates, valid), rank = targets, len(part.shape)
     ties = {axis: _tie(c, n) for axis, (c, n) in enumerate(zip(coordinates, shape)) if n != 1}
-    others = {
-        b for axis, c in enumerate(coordinates) if ties.get(axis) is None for b in _varying(c)
-    }
-    dense = {a: b for a, b in ties.items() if b is not None and b not in (*part.at, *others)}
-    part = part.with_sparse(b for b in range(rank) if b not in dense.values())
+    used = [*part.at, *(b for c in coordinates for b in _varying(c))]
+    dense = {a: b for a, b in ties.items() if b is not None and used.count(b) == 1}
+    if (ready := part.ready_for(set(range(rank)) - set(dense.values()))) is not part:
+        return written(ready, targets, shape, eqn)
+    is_shuffled = lambda c: not is_known(c) and not {*part.dense}.isdisjoint(_varying(c))
+    short = [a for a, c in enumerate(coordinates) if is_shuffled(c) and shape[a] <= _LONG]
+    part = part.with_sparse(set(range(rank)) - set(dense.values()))
     part = masked(part, valid.reshape((1,) * (rank - valid.ndim) + valid.shape))
     at = {}
     for axis in ties.keys() - dense.keys():
@@ -161,4 +166,5 @@ def written(part: Part, targets: Places, shape: Shape, eqn: Eqn) -> Part:
     order += [place for place in range(part.support.ndim) if place not in order]
     data = part.data.transpose(0, *(place + 1 for place in order)).reshape(len(part), *inner)
     support = part.support.transpose(order).reshape(inner)
-    return replace(part, shape=shape, at=at, data=data, support=support, summed_at=eqn, is_sum=True)
+    part = replace(part, shape=shape, at=at, data=data, support=support)
+    return replace(part.with_dense(short), summed_at=eqn, is_sum=True)

@@ -20,6 +20,7 @@ from prim.graph.types import Array, Eqn, Shape, Value
 from prim.sparse import limits
 from prim.sparse.indices import Index, added_up, are_equal, distinct, is_known, take
 
+_SMALL_BLOCK = 16
 _MOST_PARTS = 8  # of one kind; more are joined into one
 
 
@@ -99,6 +100,12 @@ class Part:
         real = real.reshape(-1, *[1] * self.support.ndim)
         return replace(self, data=jnp.where(real, self.data, 0))
 
+    def ready_for(self, axes: Iterable[int]) -> "Part":
+        """By entries, if one support could not serve the records once these axes are sparse."""
+        is_split = any(axis not in self.at and self.shape[axis] != 1 for axis in axes)
+        is_hollow = self.support.size <= _SMALL_BLOCK and self.support.mean() <= 0.5
+        return by_entries(self) if is_split and is_hollow else self
+
     def with_sparse(self, axes: Iterable[int]) -> "Part":
         """The same numbers, with these axes sparse too."""
         new = [axis for axis in sorted(axes) if axis not in self.at and self.shape[axis] != 1]
@@ -118,6 +125,17 @@ class Part:
         data = data.reshape(len(old), *support.shape[1:])
         return replace(self, at=at, columns=columns, data=data, support=support.any(0))
 
+    def with_dense(self, axes: Iterable[int]) -> "Part":
+        """The same numbers among zeros, with these axes dense too."""
+        for axis in set(axes) & set(self.at):
+            flat = replace(self, at={a: c for a, c in self.at.items() if a != axis})
+            place, is_here = flat.place_of(axis), self.at[axis][:, None] == np.arange(self.shape[axis])
+            others = [k + 1 for k in range(self.support.ndim + 1) if k != place]
+            data = jnp.where(jnp.expand_dims(is_here, others), jnp.expand_dims(self.data, place + 1), 0)
+            support = np.broadcast_to(np.expand_dims(self.support, place), data.shape[1:])
+            self = replace(flat, data=data, support=support)
+        return self
+
 
 def seed(x: Input, shape: Shape, dtype: np.dtype) -> Part:
     """The derivative of an input in itself. A block is its last axis, or one entry."""
@@ -127,6 +145,24 @@ def seed(x: Input, shape: Shape, dtype: np.dtype) -> Part:
     support = np.eye(x.width, dtype=bool).reshape(x.width, *dense)
     data = jnp.broadcast_to(support.astype(dtype), (x.count, *support.shape))
     return Part(shape, at, (x,), (blocks,), data, support)
+
+
+def by_entries(part: Part) -> Part:
+    """The same, with a record for each entry that its support allows."""
+    used = np.flatnonzero(part.support)
+    limits.spend(len(part) * len(used), 1)
+    within = [
+        np.broadcast_to(c, used.shape).astype(np.int32) for c in unraveled(used, part.support.shape)
+    ]
+    old = np.repeat(np.arange(len(part), dtype=np.int32), len(used))
+    spread = [np.tile(c, len(part)) for c in within]
+    columns = [take(c, old) * x.width + k for c, x, k in zip(part.columns, part.inputs, spread)]
+    at = {axis: take(c, old) for axis, c in part.at.items()}
+    at |= {a: c for a, c in zip(part.dense, spread[len(columns) :]) if part.shape[a] != 1}
+    ones = (1,) * (len(columns) + len(part.shape) - len(at))
+    data = take(part.data.reshape(len(part), -1), used, 1).reshape(len(old), *ones)
+    inputs = tuple(Input(x.place, x.count * x.width, 1) for x in part.inputs)
+    return Part(part.shape, at, inputs, tuple(columns), data, np.ones(ones, bool), part.summed_at)
 
 
 def _added(a: Part, b: Part) -> Part:

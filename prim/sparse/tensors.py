@@ -15,7 +15,7 @@ from prim.graph.values import selected
 from prim.sparse import assembly, limits, lowering
 from prim.sparse.indices import is_known, take
 from prim.sparse.linear import Jacobian, Linear
-from prim.sparse.parts import Input, Part, joined, merged, seed
+from prim.sparse.parts import Input, Part, by_entries, joined, merged, seed
 
 _WIDEST = 4  # entries in a block of inputs
 
@@ -101,17 +101,8 @@ def _of_order(
 def _raised(part: Part, indices: Values, slope: Part) -> Part:
     """A part of the next order, from a part of the Jacobian of another's data."""
     order, slope = len(part.inputs), slope.with_sparse([0])
+    slope = slope.with_dense(range(1, order + 1))  # a block stays dense
     data, support = slope.data, slope.support
-    for place in slope.axes:  # a block stays dense
-        if 1 <= place <= order:
-            where = 1 + sum(axis < place for axis in slope.dense)
-            sizes = [slope.shape[place] if k == where else 1 for k in range(support.ndim + 1)]
-            is_here = slope.at[place].reshape(-1, *[1] * len(sizes)) == np.arange(
-                sizes[where]
-            ).reshape(sizes)
-            data = jnp.where(is_here, jnp.expand_dims(data, where + 1), 0)
-            support = np.broadcast_to(np.expand_dims(support, where), data.shape[1:])
-            slope = replace(slope, at={a: c for a, c in slope.at.items() if a != place})
     records = slope.at.get(0, np.zeros(len(slope), np.int32))
     if 0 not in slope.at:
         data, support = data[:, :, 0], support[:, 0]
@@ -131,29 +122,12 @@ def _raised(part: Part, indices: Values, slope: Part) -> Part:
     )
 
 
-def _by_entries(part: Part) -> Part:
-    """The same, with a record for each entry that its support allows."""
-    used = np.flatnonzero(part.support)
-    limits.spend(len(part) * len(used), 1)
-    within = [
-        np.broadcast_to(c, used.shape).astype(np.int32) for c in unraveled(used, part.support.shape)
-    ]
-    old = np.repeat(np.arange(len(part), dtype=np.int32), len(used))
-    spread = [np.tile(c, len(part)) for c in within]
-    columns = [take(c, old) * x.width + k for c, x, k in zip(part.columns, part.inputs, spread)]
-    at = {axis: take(c, old) for axis, c in part.at.items()}
-    at |= {a: c for a, c in zip(part.dense, spread[len(columns) :]) if part.shape[a] != 1}
-    ones = (1,) * (len(columns) + len(part.shape) - len(at))
-    data = take(part.data.reshape(len(part), -1), used, 1).reshape(len(old), *ones)
-    inputs = tuple(Input(x.place, x.count * x.width, 1) for x in part.inputs)
-    return Part(part.shape, at, inputs, tuple(columns), data, np.ones(ones, bool), part.summed_at)
-
-
 def coordinates(parts: Sequence[Part], shapes: Sequence[Shape]) -> tuple[Array, Array, bool]:
     """(the entries, their indices, whether none repeats), for parts in inputs of these shapes."""
     stored = sum(len(part) * part.support.size for part in parts)
-    if sum(len(part) * np.count_nonzero(part.support) for part in parts) < 0.9 * stored:
-        parts = list(map(_by_entries, parts))
+    needed = sum(len(part) * np.count_nonzero(part.support) for part in parts)
+    if needed < 0.9 * stored or len({part.inputs for part in parts}) > 1:
+        parts = list(map(by_entries, parts))
     part = joined(parts, by_diagonals=True)
     rank = len(part.shape) + sum(map(len, shapes))
     limits.spend(part.data.size, 1 + rank, is_new=False)

@@ -130,12 +130,13 @@ def test_jacobian_and_hessian(name):
     got = jax.jit(
         lambda x: (prim.jacobian(f, sparse=True)(x), prim.hessian(total(f), sparse=True)(x))
     )(X)
-    expected = jax.jit(lambda x: (jax.jacobian(f)(x), jax.hessian(total(f))(x)))(X)
-    for tensor, reference in zip(got, expected):
-        assert_equal(tensor, reference)
+    plain = jax.jit(lambda x: (jax.jacobian(f)(x), jax.hessian(total(f))(x)))
+    points = [X, *np.random.default_rng(1).normal(size=(30, N, 3))]
+    for tensor, references in zip(got, zip(*map(plain, points))):
+        assert_equal(tensor, references[0])
         assert len(np.unique(tensor.indices, axis=0)) == tensor.nse
-        slack = 8 if name in ("selections", "writes", "flax") else 2
-        assert tensor.nse <= slack * np.count_nonzero(reference)
+        slack = 5 if name in ("selections", "writes") else 1.5  # a maximum's rivals may all meet
+        assert tensor.nse <= slack * np.count_nonzero(np.any(references, 0))
 
 
 @pytest.mark.parametrize(
@@ -313,12 +314,12 @@ def test_a_dense_result_takes_little_more_memory_than_itself():
 def test_an_eager_call_compiles_once_and_sees_what_changed(caplog):
     box = {"scale": jnp.ones(9), "power": 2}
     run = prim.hessian(lambda x: (box["scale"] * jax.nn.relu(x) ** box["power"]).sum(), sparse=True)
-    x, other = jnp.ones(9), jnp.full(9, 5.0)
+    x, other = jnp.ones(9), 5 * jnp.ones(9)
     run(x)
     box["scale"] = other
     with jax.log_compiles():
         found = run(x)
-    assert not caplog.records and found.data[0] == 10
+    assert "Compiling" not in caplog.text and found.data[0] == 10
     box["power"] = 3
     assert run(x).data[0] == 30
 

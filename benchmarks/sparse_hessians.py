@@ -1,0 +1,88 @@
+"""prim.hessian(sparse=True) beside dense columns and asdex's colouring, in float32.
+
+    python benchmarks/sparse_hessians.py [WORKLOAD ...] [--size N] [--larger]
+
+asdex takes part if it imports, which it does on JAX 0.11.2. Each peer's better form counts.
+"""
+
+import argparse
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from sparse_workloads import WORKLOADS
+from timing import compiled, interleaved, machine
+
+import prim
+
+Function = Callable[..., Any]
+
+# asdex refuses the determinant in the first, and gave no result in four minutes on the second.
+BEYOND_ASDEX = {"elastic_solid", "message_passing"}
+
+
+def by_columns(f: Function, x: jax.Array) -> jax.Array:
+    """jax.hessian in blocks of columns, which is faster than all at once and fits in memory."""
+    times = jax.linearize(jax.grad(f), x)[1]
+    unit = lambda k: jax.nn.one_hot(k, x.size).reshape(x.shape)
+    return jax.lax.map(lambda k: times(unit(k)), jnp.arange(x.size), batch_size=8)
+
+
+def peers(name: str, f: Function, x: jax.Array) -> Iterator[tuple[str, Function]]:
+    if x.size <= 10_000:
+        yield "dense columns", partial(by_columns, f)
+    try:
+        import asdex
+    except ImportError:
+        return
+    for chunk in (None, 8) if name not in BEYOND_ASDEX else ():
+        yield f"asdex, chunk {chunk}", asdex.hessian(f, x, chunk_size=chunk)
+
+
+def applied(hessian: Any, v: np.ndarray) -> np.ndarray:
+    if isinstance(hessian, jax.Array):
+        return np.asarray(hessian).reshape(v.size, v.size) @ v.ravel()
+    indices = np.asarray(hessian.indices).T
+    rows = np.ravel_multi_index(tuple(indices[: v.ndim]), v.shape)
+    return np.bincount(rows, np.asarray(hessian.data) * v[*indices[v.ndim :]], v.size)
+
+
+def measure(name: str, size: int, alone: bool) -> dict[str, float]:
+    f, x = WORKLOADS[name][0](size)
+    v = np.float32(np.random.default_rng(1).normal(size=x.shape))
+    expected = jax.jit(lambda x: jax.jvp(jax.grad(f), [x], [v])[1].ravel())(x)
+    methods = [("prim", prim.hessian(f, sparse=True)), *(() if alone else peers(name, f, x))]
+    built = {contender: compiled(method, x) for contender, method in methods}
+    for contender, (call, _, _) in built.items():
+        error = np.abs(applied(call(x), v) - expected).max()
+        assert error <= 2e-3 * np.abs(expected).max(), f"{contender} is wrong"
+    times = interleaved({k: partial(call, x) for k, (call, _, _) in built.items()}, 5, 0.1)
+    for contender, (_, first, mib) in built.items():
+        print(
+            f"{name:16} {x.size:>9,} inputs  {contender:18} {1e3 * times[contender]:9.2f} ms "
+            f"{first:5.1f} s {mib:7.1f} MiB",
+            flush=True,
+        )
+    if others := [seconds for contender, seconds in times.items() if contender != "prim"]:
+        print(f"{name:16} prim is {min(others) / times['prim']:.1f}x as fast as the best peer\n")
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(WORKLOADS), metavar="WORKLOAD")
+    parser.add_argument("--size", type=int, help="prim alone, at this size")
+    parser.add_argument("--larger", action="store_true", help="prim alone, and at 10x the inputs")
+    options = parser.parse_args()
+    print(machine())
+    for name in options.names:
+        sizes = [options.size] if options.size else WORKLOADS[name][1 : 2 + options.larger]
+        for size in sizes:
+            measure(name, size, alone=options.larger or bool(options.size))
+
+
+if __name__ == "__main__":
+    main()
