@@ -1,7 +1,7 @@
 """What closed forms of derivatives are built from, and the rules of ops with two inputs."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,32 +9,12 @@ from jax import Array, lax
 
 from composite_rules._kinds import Cotangent, Rule, _declare, total
 from prim.core.op import Op, builtin
+from prim.ops._polynomials import horner as horner
+from prim.ops._polynomials import times_power as times_power
+from prim.ops._polynomials import with_parity as with_parity
 from prim.ops._precision import bounded
 
 Partials = Callable[[Array, Array, int, int], Any]  # (x, y, i, j) -> i times in x, j times in y
-
-
-def horner(coefficients: Collection[Any], x: Array) -> Any:
-    """The polynomial with these coefficients, the constant first."""
-    value: Any
-    *lower, value = map(float, coefficients)
-    for coefficient in reversed(lower):
-        value = value * x + coefficient if coefficient else value * x
-    return value
-
-
-def with_parity(coefficients: Collection[Any], x: Array) -> Any:
-    """`horner` for an even or an odd polynomial, in half the steps."""
-    odd = len(coefficients) % 2 == 0
-    value = horner(list(coefficients)[odd::2], x * x)
-    return value * x if odd else value
-
-
-def times_power(value: Any, factor: Array, count: int) -> Any:
-    """`value * factor ** count`, a factor at a time: the power alone may leave the float range."""
-    for _ in range(count):
-        value = value * factor
-    return value
 
 
 def falling(y: Any, count: int) -> Any:

@@ -14,8 +14,9 @@ from jax import Array
 from numpy.polynomial import Polynomial, hermite_e
 
 from composite_rules._formulas import horner, with_parity
-from composite_rules._kinds import decomposed_rules, elementwise_rules
-from prim.ops._precision import bounded
+from composite_rules._kinds import Cotangent, decomposed_rules, elementwise_rules, through, total
+from prim.core.results import unbroadcast
+from prim.ops._precision import bounded, widened
 from prim.ops.activations import (
     GELU_CUBIC,
     GELU_LINEAR,
@@ -27,8 +28,10 @@ from prim.ops.activations import (
     _on_ramp,
     _sigmoid,
     _sigmoid_tail,
+    _slopes_shape,
     _softsign_side,
     _uses_tanh,
+    celu,
     dropout,
     elu,
     gelu,
@@ -37,8 +40,10 @@ from prim.ops.activations import (
     leaky_relu,
     log_sigmoid,
     mish,
+    prelu,
     relu,
     relu6,
+    selu,
     sigmoid,
     silu,
     softplus,
@@ -84,6 +89,40 @@ def leaky_relu_double_grad(
     return None, leaky_relu_grad(x, grad_x_grad, negative_slope)
 
 
+def _slopes(x: Array, weight: Array, data_format: str) -> Array:
+    return weight.reshape(_slopes_shape(x.shape, weight.shape, data_format))
+
+
+@prelu.grad
+def prelu_grad(x: Array, weight: Array, out_grad: Array, data_format: str) -> tuple[Array, Array]:
+    x, slopes, g = widened(x, _slopes(x, weight, data_format), out_grad)
+    weight_grad = unbroadcast(jnp.where(x > 0, 0, x * g), slopes.shape)
+    return jnp.where(x > 0, g, slopes * g), weight_grad.reshape(weight.shape)
+
+
+@prelu.double_grad
+def prelu_double_grad(
+    x: Array,
+    weight: Array,
+    out_grad: Array,
+    grad_x_grad: Cotangent,
+    grad_weight_grad: Cotangent,
+    data_format: str,
+) -> tuple[Cotangent, Cotangent, Cotangent]:
+    """Left of 0 it is the product of x and the weight, so only the mixed derivative is left."""
+    seed = through(lambda c: _slopes(x, c, data_format), grad_weight_grad)
+    x, slopes, g, v, seed = widened(x, _slopes(x, weight, data_format), out_grad, grad_x_grad, seed)
+    left = lambda a: jnp.where(x > 0, 0, a)
+    return (
+        through(lambda c: left(c * g), seed),
+        through(lambda c: unbroadcast(left(c * g), slopes.shape).reshape(weight.shape), v),
+        total(
+            through(lambda c: jnp.where(x > 0, c, slopes * c), v),
+            through(lambda c: left(c * x), seed),
+        ),
+    )
+
+
 @hardsigmoid.grad
 def hardsigmoid_grad(x: Array, out_grad: Array, slope: float, offset: float) -> Array:
     return jnp.where(_on_ramp(x, slope, offset), float(slope) * out_grad, 0)
@@ -104,6 +143,15 @@ def hardswish_derivative(x: Array, order: int) -> Array:
 
 def elu_derivative(x: Array, order: int, alpha: float) -> Array:
     return jnp.where(x > 0, float(order == 1), float(alpha) * jnp.exp(jnp.where(x > 0, 0, x)))
+
+
+def celu_derivative(x: Array, order: int, alpha: float) -> Array:
+    left = jnp.exp(jnp.where(x > 0, 0, x) / float(alpha)) * float(alpha) ** (1 - order)
+    return jnp.where(x > 0, float(order == 1), left)
+
+
+def selu_derivative(x: Array, order: int, scale: float, alpha: float) -> Array:
+    return float(scale) * elu_derivative(x, order, alpha)
 
 
 def softsign_derivative(x: Array, order: int) -> Array:
@@ -227,11 +275,13 @@ def mish_derivative(x: Array, order: int) -> Array:
     return bounded(x, SATURATED) * of_gate(order) + order * lower
 
 
+celu_grad, celu_double_grad = elementwise_rules(celu, celu_derivative)
 elu_grad, elu_double_grad = elementwise_rules(elu, elu_derivative)
 gelu_grad, gelu_double_grad = elementwise_rules(gelu, gelu_derivative)
 hardswish_grad, hardswish_double_grad = elementwise_rules(hardswish, hardswish_derivative)
 log_sigmoid_grad, log_sigmoid_double_grad = elementwise_rules(log_sigmoid, log_sigmoid_derivative)
 mish_grad, mish_double_grad = elementwise_rules(mish, mish_derivative)
+selu_grad, selu_double_grad = elementwise_rules(selu, selu_derivative)
 sigmoid_grad, sigmoid_double_grad = elementwise_rules(sigmoid, sigmoid_derivative)
 silu_grad, silu_double_grad = elementwise_rules(silu, silu_derivative)
 softplus_grad, softplus_double_grad = elementwise_rules(softplus, softplus_derivative)

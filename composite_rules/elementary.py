@@ -22,6 +22,7 @@ from composite_rules._formulas import (
     with_parity,
 )
 from composite_rules._kinds import elementwise_rules
+from prim.ops._polynomials import tan_polynomial
 from prim.ops._precision import bounded
 from prim.ops.elementary import (
     acos,
@@ -38,6 +39,8 @@ from prim.ops.elementary import (
     expm1,
     log,
     log1p,
+    log2,
+    log10,
     logit,
     sin,
     sinh,
@@ -87,6 +90,14 @@ def log1p_derivative(x: Array, order: int) -> Array:
     return log_derivative(1 + x, order)
 
 
+def log2_derivative(x: Array, order: int) -> Array:
+    return log_derivative(x, order) * (1 / math.log(2))
+
+
+def log10_derivative(x: Array, order: int) -> Array:
+    return log_derivative(x, order) * (1 / math.log(10))
+
+
 def sin_derivative(x: Array, order: int) -> Array:
     value = jnp.cos(x) if order % 2 else jnp.sin(x)
     return value if order % 4 < 2 else -value
@@ -102,14 +113,6 @@ def sinh_derivative(x: Array, order: int) -> Array:
 
 def cosh_derivative(x: Array, order: int) -> Array:
     return sinh_derivative(x, order + 1)
-
-
-@cache
-def tan_polynomial(order: int) -> tuple[float, ...]:
-    """The derivative as a polynomial in tan itself. No coefficient is negative."""
-    if order == 0:
-        return (0.0, 1.0)
-    return tuple((Polynomial(tan_polynomial(order - 1)).deriv() * Polynomial([1, 0, 1])).coef)
 
 
 def tan_derivative(x: Array, order: int) -> Array:
@@ -229,6 +232,8 @@ erf_grad, erf_double_grad = elementwise_rules(erf, erf_derivative)
 expm1_grad, expm1_double_grad = elementwise_rules(expm1, expm1_derivative)
 log_grad, log_double_grad = elementwise_rules(log, log_derivative)
 log1p_grad, log1p_double_grad = elementwise_rules(log1p, log1p_derivative)
+log2_grad, log2_double_grad = elementwise_rules(log2, log2_derivative)
+log10_grad, log10_double_grad = elementwise_rules(log10, log10_derivative)
 logit_grad, logit_double_grad = elementwise_rules(logit, logit_derivative)
 sin_grad, sin_double_grad = elementwise_rules(sin, sin_derivative)
 sinh_grad, sinh_double_grad = elementwise_rules(sinh, sinh_derivative)

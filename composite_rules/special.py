@@ -8,14 +8,28 @@ import jax.numpy as jnp
 from jax import Array, lax
 from numpy.polynomial import Polynomial
 
-from composite_rules._formulas import horner, times_power, with_parity
+from composite_rules._bessel import bessel_derivative, scaled_bessel_derivative
+from composite_rules._formulas import horner, partial_rules, times_power, with_parity
+from composite_rules._incomplete_gamma import gammainc_partial
 from composite_rules._kinds import elementwise_rules
-from composite_rules.elementary import tan_polynomial
 from prim.ops._precision import bounded
-from prim.ops.special import digamma, erfinv, half_turns, lgamma, log_ndtr, normal_tail, sinc
-
-# B2, B4, ..., B16
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
+from prim.ops.special import (
+    digamma,
+    digamma_derivative,
+    erfinv,
+    gammainc,
+    gammaincc,
+    half_turns,
+    i0,
+    i0e,
+    i1,
+    i1e,
+    lgamma,
+    log_ndtr,
+    normal_tail,
+    polygamma,
+    sinc,
+)
 
 
 def _sinc_series(order: int, reach: float, eps: float) -> list[float]:
@@ -76,28 +90,8 @@ def erfinv_derivative(x: Array, order: int) -> Array:
     return times_power(with_parity(list(_erfinv_polynomial(order).coef), y), slope, order)
 
 
-def _positive_polygamma(x: Array, order: int) -> Array:
-    """`order!` times the sum of `(x + k) ** -(order + 1)`: some terms, then Euler-Maclaurin."""
-    terms, corrections = (10, 8) if x.dtype == jnp.float64 else (4, 4)
-    size, w = float(math.factorial(order)), 1 / (x + terms)
-    coefficients = [
-        b * math.factorial(2 * k + order - 1) / math.factorial(2 * k)
-        for k, b in enumerate(_BERNOULLI[:corrections], 1)
-    ]
-    value = times_power(size / order + w * (size / 2 + w * horner(coefficients, w * w)), w, order)
-    for k in reversed(range(terms)):
-        value = value + size * (1 / (x + k)) ** (order + 1)
-    return value
-
-
-def digamma_derivative(x: Array, order: int) -> Array:
-    """Below 0, `digamma(x) = digamma(1 - x) - pi * cot(pi * x)`."""
-    left = x < 0
-    positive = _positive_polygamma(jnp.where(left, 1 - x, x), order)
-    sin, cos = half_turns(x)
-    poles = math.pi ** (order + 1) * with_parity(tan_polynomial(order), cos / sin)
-    sign = 1 if order % 2 else -1
-    return jnp.where(left, sign * poles - positive, sign * positive)
+def polygamma_derivative(x: Array, order: int, n: int) -> Array:
+    return digamma_derivative(x, int(n) + order)
 
 
 def lgamma_derivative(x: Array, order: int) -> Array:
@@ -145,8 +139,35 @@ def log_ndtr_derivative(x: Array, order: int) -> Array:
     return jnp.where(x < -edge, _log_ndtr_by_moments(jnp.maximum(-x, edge), order, depth), right)
 
 
+def i0_derivative(x: Array, order: int) -> Array:
+    return bessel_derivative(x, order)
+
+
+def i1_derivative(x: Array, order: int) -> Array:
+    return bessel_derivative(x, order + 1)
+
+
+def i0e_derivative(x: Array, order: int) -> Array:
+    return scaled_bessel_derivative(x, order, 0)
+
+
+def i1e_derivative(x: Array, order: int) -> Array:
+    return scaled_bessel_derivative(x, order, 1)
+
+
+def _gammaincc_partial(x: Array, y: Array, i: int, j: int) -> Array:
+    return -gammainc_partial(x, y, i, j)
+
+
 sinc_grad, sinc_double_grad = elementwise_rules(sinc, sinc_derivative)
 erfinv_grad, erfinv_double_grad = elementwise_rules(erfinv, erfinv_derivative)
 lgamma_grad, lgamma_double_grad = elementwise_rules(lgamma, lgamma_derivative)
 digamma_grad, digamma_double_grad = elementwise_rules(digamma, digamma_derivative)
 log_ndtr_grad, log_ndtr_double_grad = elementwise_rules(log_ndtr, log_ndtr_derivative)
+polygamma_grad, polygamma_double_grad = elementwise_rules(polygamma, polygamma_derivative)
+i0_grad, i0_double_grad = elementwise_rules(i0, i0_derivative)
+i1_grad, i1_double_grad = elementwise_rules(i1, i1_derivative)
+i0e_grad, i0e_double_grad = elementwise_rules(i0e, i0e_derivative)
+i1e_grad, i1e_double_grad = elementwise_rules(i1e, i1e_derivative)
+gammainc_grad, gammainc_double_grad = partial_rules(gammainc, gammainc_partial)
+gammaincc_grad, gammaincc_double_grad = partial_rules(gammaincc, _gammaincc_partial)

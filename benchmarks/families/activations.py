@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 import prim
 
-SAME_NAME = "relu relu6 leaky_relu elu sigmoid log_sigmoid silu swish mish softplus"
+SAME_NAME = "relu relu6 leaky_relu elu celu selu sigmoid log_sigmoid silu swish mish softplus"
 
 
 def cases(rng):
@@ -21,6 +21,7 @@ def cases(rng):
     }
     return {name: (getattr(prim, name), theirs, (x,)) for name, theirs in plain.items()} | {
         "gelu_tanh": (partial(prim.gelu, approximate=True), jax.nn.gelu, (x,)),
+        "prelu": (prim.prelu, lambda x, w: jnp.where(x > 0, x, w * x), (x, y[0])),
         "swiglu": (prim.swiglu, lambda x, y: jax.nn.silu(x) * y, (x, y)),
         "dropout": (
             lambda x, data: prim.dropout(x, key=jax.random.wrap_key_data(data)),

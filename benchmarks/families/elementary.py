@@ -17,7 +17,7 @@ def cases(rng):
     return {
         **named(jnp, "exp expm1 sin cos tan atan sinh cosh tanh asinh sinc", x),
         **named(jnp, "asin acos atanh", unit),
-        **named(jnp, "log log1p acosh", large),
+        **named(jnp, "log log1p log2 log10 acosh", large),
         **named(jnp, "atan2", x, y),
         **named(special, "erf log_ndtr", x),
         **named(special, "logit erfinv", unit),

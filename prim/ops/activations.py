@@ -13,11 +13,13 @@ from jax import Array, lax
 
 from prim.core.op import builtin
 from prim.graph import compat
-from prim.ops._arguments import common_shape, some_axes
+from prim.ops._arguments import Shape, common_shape, some_axes
 from prim.ops._precision import require_real, rounded, wide, widened
 from prim.ops.arithmetic import multiply
+from prim.ops.normalization import _per_channel
 
 __all__ = [
+    "celu",
     "dropout",
     "elu",
     "gelu",
@@ -26,8 +28,10 @@ __all__ = [
     "leaky_relu",
     "log_sigmoid",
     "mish",
+    "prelu",
     "relu",
     "relu6",
+    "selu",
     "sigmoid",
     "silu",
     "softplus",
@@ -117,6 +121,62 @@ def elu(x: Array, alpha: float = 1.0) -> Array:
     require_real("elu", x=x)
     y = wide(x)
     return rounded(jnp.where(y > 0, y, float(alpha) * jnp.expm1(jnp.where(y > 0, 0, y))), x)
+
+
+@builtin(wrt="x", attrs="alpha", kind="elementwise")
+def celu(x: Array, alpha: float = 1.0) -> Array:
+    """x where `x > 0`, and `alpha * (exp(x / alpha) - 1)` elsewhere, which includes 0.
+
+    >>> import prim
+    >>> print(prim.celu([-100.0, 2.0], 0.5))
+    [-0.5  2. ]
+    """
+    require_real("celu", x=x)
+    if alpha == 0:
+        raise ValueError("celu: alpha is 0, and x is divided by it. Its limit there is prim.relu.")
+    y = wide(x)
+    left = float(alpha) * jnp.expm1(jnp.where(y > 0, 0, y) / float(alpha))
+    return rounded(jnp.where(y > 0, y, left), x)
+
+
+@builtin(wrt="x", attrs=("scale", "alpha"), kind="elementwise")
+def selu(x: Array, scale: float = 1.0507009873554805, alpha: float = 1.6732632423543772) -> Array:
+    """`scale * elu(x, alpha)`. The defaults keep a mean of 0 and a variance of 1.
+
+    >>> import prim
+    >>> print(prim.selu([-100.0, 2.0], 2, 0.5))
+    [-1.  4.]
+    """
+    require_real("selu", x=x)
+    return rounded(float(scale) * elu(wide(x), alpha), x)
+
+
+def _slopes_shape(x_shape: Shape, weight_shape: Shape, data_format: str) -> Shape:
+    """The shape in which prelu's weight broadcasts against x."""
+    is_shared = weight_shape in ((), (1,))
+    each = _per_channel("prelu", (1, 1) if is_shared else x_shape, data_format).parameters
+    if not is_shared and weight_shape != each[:1]:
+        raise ValueError(
+            f"prelu: weight has shape {weight_shape}, but x of shape {x_shape} has {each[0]} "
+            f"channels in format {data_format}. Give it shape ({each[0]},) or (1,)."
+        )
+    return () if is_shared else each
+
+
+@builtin(attrs="data_format")
+def prelu(x: Array, weight: Array, data_format: str = "NCHW") -> Array:
+    """x where `x > 0`, and `weight * x` elsewhere, which includes 0.
+
+    `weight` is one slope, or has shape (C,) for x of shape (N, C, ...), or (N, ..., C) if
+    `data_format` ends in C.
+
+    >>> import prim
+    >>> print(prim.prelu([[-1.0, -1.0, 2.0]], [0.5, 0.25, 0.1]))
+    [[-0.5  -0.25  2.  ]]
+    """
+    require_real("prelu", x=x, weight=weight)
+    y, slopes = widened(x, weight.reshape(_slopes_shape(x.shape, weight.shape, data_format)))
+    return rounded(jnp.where(y > 0, y, slopes * y), x, weight)
 
 
 @builtin(kind="elementwise")

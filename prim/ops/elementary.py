@@ -22,6 +22,8 @@ __all__ = [
     "expm1",
     "log",
     "log1p",
+    "log2",
+    "log10",
     "logit",
     "sin",
     "sinh",
@@ -84,6 +86,28 @@ def log1p(x: Array) -> Array:
     0.6931
     """
     return jnp.log1p(x)
+
+
+@builtin(kind="elementwise")
+def log2(x: Array) -> Array:
+    """The logarithm to base 2.
+
+    >>> import prim
+    >>> print(f"{prim.log2(8.0):.4f}")
+    3.0000
+    """
+    return rounded_once(jnp.log2, x)
+
+
+@builtin(kind="elementwise")
+def log10(x: Array) -> Array:
+    """The logarithm to base 10.
+
+    >>> import prim
+    >>> print(f"{prim.log10(2.0):.4f}")
+    0.3010
+    """
+    return rounded_once(jnp.log10, x)
 
 
 @builtin(kind="elementwise")

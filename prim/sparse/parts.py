@@ -129,9 +129,14 @@ class Part:
         """The same numbers among zeros, with these axes dense too."""
         for axis in set(axes) & set(self.at):
             flat = replace(self, at={a: c for a, c in self.at.items() if a != axis})
-            place, is_here = flat.place_of(axis), self.at[axis][:, None] == np.arange(self.shape[axis])
+            place, is_here = (
+                flat.place_of(axis),
+                self.at[axis][:, None] == np.arange(self.shape[axis]),
+            )
             others = [k + 1 for k in range(self.support.ndim + 1) if k != place]
-            data = jnp.where(jnp.expand_dims(is_here, others), jnp.expand_dims(self.data, place + 1), 0)
+            data = jnp.where(
+                jnp.expand_dims(is_here, others), jnp.expand_dims(self.data, place + 1), 0
+            )
             support = np.broadcast_to(np.expand_dims(self.support, place), data.shape[1:])
             self = replace(flat, data=data, support=support)
         return self

@@ -25,4 +25,6 @@ SAMPLES = {
     "atanh": [sample(draw.uniform(-0.8, 0.8, 4))],
     "erf": [sample(draw.normal(4))],
     "xlogy": [sample(draw.uniform(0.5, 2, 2, 1), draw.uniform(0.5, 2, 3))],
+    "log2": [sample(draw.uniform(0.4, 3, 4))],
+    "log10": [sample(draw.uniform(0.4, 3, 4))],
 }
