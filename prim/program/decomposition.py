@@ -39,6 +39,8 @@ BASE_PRIMITIVES = frozenset(
         # reducing and ordering
         "dot_general reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or cumsum "
         "cumprod cummax cummin sort top_k "
+        # windows
+        "conv_general_dilated reduce_window_sum reduce_window_max optimization_barrier "
         # factorizations and solves
         "lu cholesky triangular_solve eigh svd qr geqrf householder_product "
         "cond scan while platform_index "
