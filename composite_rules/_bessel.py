@@ -25,6 +25,11 @@ def _moment(falls: int, rises: int) -> Fraction:
     return Fraction(odd_product(falls) * odd_product(rises), math.factorial(falls + rises))
 
 
+def _mean_power(k: int) -> Fraction:
+    """The mean of `c ** k`, which is i0's derivative of that order at 0."""
+    return Fraction(0 if k % 2 else math.comb(k, k // 2), 2**k)
+
+
 @cache
 def _asymptotic(m: int, n: int, eps: float) -> tuple[float, list[float]]:
     """The least edge at which the series in `edge / x` reaches eps, and its coefficients.
@@ -76,8 +81,7 @@ def _far(size: Array, m: int, n: int) -> tuple[float, Array]:
 def bessel_derivative(x: Array, order: int) -> Array:
     """A derivative of i0. The terms of its power series all have one sign."""
     edge, far = _far(bounded(jnp.abs(x), OVERFLOWN), order, 0)
-    mean = lambda k: Fraction(0 if k % 2 else math.comb(k, k // 2), 2**k)
-    series = _power_series(lambda k: mean(order + k), edge, float(jnp.finfo(x.dtype).eps))
+    series = _power_series(lambda k: _mean_power(order + k), edge, float(jnp.finfo(x.dtype).eps))
     near = with_parity(series, bounded(x, edge) * (1 / _unit(edge)))
     far = unscaled(jnp.where(x < 0, -far, far) if order % 2 else far, x)
     return jnp.where(jnp.abs(x) < edge, near, far)
@@ -91,4 +95,6 @@ def scaled_bessel_derivative(x: Array, order: int, m: int) -> Array:
     series = _power_series(mean, edge, float(jnp.finfo(x.dtype).eps))
     near = horner(series, jnp.minimum(size, edge) * (1 / _unit(edge))) * jnp.exp(-2 * size)
     value = jnp.where(size < edge, near, far)
-    return jnp.sign(x) * value if (order + m) % 2 else value
+    if (order + m) % 2:
+        return jnp.sign(x) * value
+    return jnp.where(x == 0, float(_mean_power(order + m)), value)

@@ -25,8 +25,8 @@ _HOMES = {
     name: module
     for module, names in {
         "jax.nn": "relu relu6 softplus log_sigmoid silu mish soft_sign",
-        "jax.numpy": "logaddexp logaddexp2 hypot sinc",
-        "jax.scipy.special": "logit log_ndtr xlogy xlog1py",
+        "jax.numpy": "logaddexp logaddexp2 hypot sinc i0",
+        "jax.scipy.special": "logit log_ndtr xlogy xlog1py i1",
         "jax.numpy.linalg": "det",
     }.items()
     for name in names.split()
@@ -50,7 +50,7 @@ def function_of(eqn: Eqn) -> str | None:
         return _PRIVATE[name]
     if name == "norm":
         return name if norm_of(eqn) else None
-    name = name.lstrip("_")
+    name = name.lstrip("_").removesuffix("_impl")
     return name if name in _HOMES and _is_the_same(eqn, name) else None
 
 

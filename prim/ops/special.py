@@ -212,7 +212,9 @@ def i1(x: Array) -> Array:
 
 @builtin(kind="elementwise")
 def i0e(x: Array) -> Array:
-    """`exp(-abs(x)) * i0(x)`. At 0, each derivative is the mean of those from the two sides.
+    """`exp(-abs(x)) * i0(x)`.
+
+    At its kink at 0 it has the derivatives of `i0`, as in JAX. So `i1e(x) / i0e(x)` is right there.
 
     >>> import prim
     >>> print(f"{prim.i0e(1000.0):.4f}")
@@ -224,7 +226,7 @@ def i0e(x: Array) -> Array:
 
 @builtin(kind="elementwise")
 def i1e(x: Array) -> Array:
-    """`exp(-abs(x)) * i1(x)`. At 0, each derivative is the mean of those from the two sides.
+    """`exp(-abs(x)) * i1(x)`. At 0 it has the derivatives of `i1`, as in JAX.
 
     >>> import prim
     >>> print(f"{prim.i1e(1.0):.4f}")

@@ -30,6 +30,8 @@ def op_for(eqn: Eqn) -> Function | None:
     match library.function_of(eqn) or eqn.primitive:
         case lax.erfc_p:
             return lambda x: -ops.erf(x)
+        case lax.igamma_grad_a_p:
+            return _gammainc_slope
         case lax.cumlogsumexp_p:
             return partial(_cumlogsumexp, **eqn.params)
         case "softplus":
@@ -48,6 +50,11 @@ def op_for(eqn: Eqn) -> Function | None:
 def _xlog1py(x: Array, y: Array) -> Array:
     """`1 + y` loses the digits of a small y, and `log1p` lacks xlogy's rule for `0 * log(0)`."""
     return jnp.where(y < -0.5, ops.xlogy(x, 1 + y), x * ops.log1p(y))
+
+
+def _gammainc_slope(a: Array, x: Array) -> Array:
+    """The derivative in the shape, which JAX has as a primitive with no derivative of its own."""
+    return jax.jvp(lambda a: ops.gammainc(a, x), [a], [jnp.ones_like(a)])[1]
 
 
 def _logaddexp2(x: Array, y: Array) -> Array:

@@ -23,6 +23,7 @@ from prim.graph.types import Array, Atom, Eqn, Value
 from prim.rewriting import equivalents
 
 _DEEPEST = 8  # equations between a root and its square
+_HIGHEST_POLYGAMMA = 20  # our formula grows with the order
 
 
 def _exponent(eqn: Eqn, around: Surroundings) -> Value:
@@ -207,7 +208,31 @@ def product_over_duplicates(eqn: Eqn, around: Surroundings) -> Value:
     )
 
 
+def unscaled_bessel_function(eqn: Eqn, around: Surroundings) -> Value:
+    """exp(abs(x)) i0e(x) = i0(x), which has no kink. So for i1. JAX 0.10 spells them this way."""
+    if eqn.primitive is not lax.mul_p:
+        return None
+    for growth, factor in (eqn.invars, eqn.invars[::-1]):
+        size = around.chain(growth, lax.exp_p, lax.abs_p)
+        scaled = around.maker(factor, lax.bessel_i0e_p, lax.bessel_i1e_p)
+        if size and scaled and size.invars[0] is scaled.invars[0]:
+            op = ops.i0 if scaled.primitive is lax.bessel_i0e_p else ops.i1
+            return op(*around.operands(scaled))
+    return None
+
+
+def polygamma_of_a_known_order(eqn: Eqn, around: Surroundings) -> Value:
+    """JAX's order is an operand, and ours an attribute."""
+    n = around.number(eqn.invars[0]) if eqn.primitive is lax.polygamma_p else None
+    if n is None or not (0 <= n <= _HIGHEST_POLYGAMMA and n == int(n)):
+        return None
+    x = jnp.broadcast_to(around.read(eqn.invars[1]), eqn.outvars[0].aval.shape)
+    return ops.polygamma(x, int(n))
+
+
 ALL = (
+    unscaled_bessel_function,
+    polygamma_of_a_known_order,
     even_power_of_a_root,
     root_times_its_multiple,
     log_of_summed_exponentials,

@@ -41,6 +41,7 @@ def slope_7(wrap, function):
         jax.nn.softplus,
         jax.nn.relu,
         special.logit,
+        special.i0,
         jax.nn.logsumexp,
         jnp.linalg.det,
         jnp.linalg.norm,

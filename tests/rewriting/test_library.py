@@ -12,6 +12,7 @@ import prim
 
 logistic = lambda x: 1 / (1 + mp.exp(-x))
 softplus = lambda x: mp.log1p(mp.exp(x))
+SHAPE_CURVATURE = float(mp.diff(lambda a: mp.gammainc(a, 0, 1, regularized=True), 2, 2))
 EVERYWHERE = [-40, -10.3, -1e-6, 1e-3, 0.9, 20.1]
 FUNCTIONS = {
     "tanh": (jnp.tanh, mp.tanh, EVERYWHERE),
@@ -39,3 +40,24 @@ def test_orders_1_to_4_in_float32(name):
         np.testing.assert_allclose(
             np.transpose(jax.jit(jax.vmap(way))(points)), expected, 1e-3, 1e-30
         )
+
+
+@pytest.mark.parametrize(
+    ("f", "order", "at", "expected"),
+    [
+        (special.i0, 4, [0, 1e-6], 3 / 8),
+        (jnp.i0, 4, [0, 1e-6], 3 / 8),
+        (special.i1, 3, [0, -1e-6], 3 / 8),
+        (lambda t: special.i0e(t) * jnp.exp(jnp.abs(t)), 2, [0, 1e-6], 1 / 2),
+        (lambda t: special.i1e(t) / special.i0e(t), 3, [0, 1e-6], -3 / 8),
+        (lambda t: special.gammainc(2.0, t), 2, [0], 1),
+        (lambda t: special.gammaincc(t, 1.0), 2, [2], -SHAPE_CURVATURE),
+        (jax.grad(lambda t: special.gammainc(t, 1.0)), 1, [2], SHAPE_CURVATURE),
+        (lambda t: special.polygamma(1, t), 2, [-0.3], float(mp.psi(3, -0.3))),
+        (jax.nn.celu, 2, [-40], np.exp(-40)),
+        (jax.nn.selu, 2, [-40], 1.7580993 * np.exp(-40)),
+    ],
+)
+def test_special_functions(f, order, at, expected):
+    ways = lambda x: [repeat(jax.grad, prim.rewrite(f), order)(x), prim.derivative(f, order)(x)]
+    np.testing.assert_allclose(jax.jit(jax.vmap(ways))(np.float32(at)), expected, 2e-5)
