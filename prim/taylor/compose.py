@@ -10,11 +10,11 @@ from typing import Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from prim.core.series import scaled
 from prim.graph import autodiff
 from prim.graph.types import Value, Values
 from prim.graph.values import add_all
 from prim.taylor.jet import Jet, Space
-from prim.taylor.series import scaled
 from prim.taylor.slots import Slots
 
 Coefficients = Sequence[Value]  # of orders 1, 2, ...; None is zero

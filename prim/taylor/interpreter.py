@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import source_info_util
 
+from prim.core.series import Line, Series, Tangents, has_pole, is_control, opens
 from prim.graph import autodiff, bodies, jaxprs, walker
 from prim.graph.bodies import form_of
 from prim.graph.constants import Constants
@@ -25,7 +26,6 @@ from prim.taylor.alignment import aligned
 from prim.taylor.compose import compose
 from prim.taylor.distribute import distributed
 from prim.taylor.jet import Jet, Space, Triples
-from prim.taylor.series import Line, Series, Tangents, has_pole, is_control, opens
 
 logger = logging.getLogger("prim.taylor")
 
