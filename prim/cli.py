@@ -6,11 +6,12 @@ import json
 import sys
 import time
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from prim.checking.checker import check
 from prim.checking.samples import all_samples
 from prim.core.op import registry
-from prim.program.anatomy import applications, shown
+from prim.program.anatomy import applications, origins, shown
 
 
 def _op_name(name: str) -> str:
@@ -54,9 +55,13 @@ def _check(options: argparse.Namespace) -> int:
 def _show(options: argparse.Namespace) -> int:
     op = registry()[options.op]
     calls = applications(op, *all_samples()[options.op][0])
-    print(*map(shown, calls), sep="\n\n")
-    if len(calls) == 1:
+    forward, *rules = map(shown, calls)
+    print(forward)
+    if not rules:
         print(f"\n{op.name} {'takes its rules from these ops' if op.wrt else 'has no derivative'}.")
+    for role, origin, rule in zip_longest(("grad", "double_grad"), origins(op, calls), rules):
+        note = f"# {op.name}_{role} {origin.value}."
+        print(f"\n{rule}\n{note}" if rule else note)
     return 0
 
 
@@ -69,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     checker.add_argument("--order", type=_order, default=2, metavar="N", help="by default, 2")
     checker.add_argument("--json", action="store_true", help="print the results as JSON")
     checker.set_defaults(run=_check)
-    about = "print an op and its rules as the simpler ops they are made of"
+    about = "print an op and its rules as simpler ops, and how each rule came about"
     show = commands.add_parser("show", help=about, description=about)
     show.add_argument("op", type=_op_name, metavar="OP")
     show.set_defaults(run=_show)

@@ -1,6 +1,7 @@
 """An op's rules, traced at one call, for `prim show` and the table of ops."""
 
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any
 
 import jax
@@ -10,8 +11,33 @@ from prim.core.op import Op
 from prim.graph import walker
 from prim.graph.calls import call_of
 from prim.graph.dataflow import is_inexact
+from prim.graph.equations import our_op
 from prim.graph.values import selected
 from prim.program.listing import listed
+
+
+class Origin(Enum):
+    """How a rule came about. Each value completes "The rule ..."."""
+
+    HAND = "is written by hand"
+    CLOSED_FORM = "comes from a closed form"
+    COMPOSITE = "comes from differentiating the composite"
+    ZERO = "is zero"
+    NONE = "does not exist"
+
+
+def origins(op: Op, calls: Sequence[Application]) -> list[Origin]:
+    """Of the grad rule and the double-grad rule, read from the op's `applications`."""
+    if len(calls) == 1:
+        return [Origin.COMPOSITE if op.wrt else Origin.NONE] * 2
+    return [*map(_origin, calls[1:]), Origin.ZERO][:2]
+
+
+def _origin(rule: Application) -> Origin:
+    if not rule.out_keys:
+        return Origin.ZERO
+    called = set(map(our_op, walker.equations(rule.body())))
+    return Origin.CLOSED_FORM if called & {"_derivative", "_partial"} else Origin.HAND
 
 
 def applications(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Application]:

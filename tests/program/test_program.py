@@ -222,3 +222,20 @@ def test_show(capsys):
     assert cli.main(["show", "index_add"]) == 0
     _, grad, double_grad = capsys.readouterr().out.split("\n\n")
     assert "= index_select(out_grad, index" in grad and "= index_add(grad_x_grad" in double_grad
+
+
+@pytest.mark.parametrize(
+    ("name", "origin"),
+    [
+        ("matmul", "is written by hand"),
+        ("i0", "comes from a closed form"),
+        ("gammainc", "comes from a closed form"),
+        ("cross_entropy", "comes from differentiating the composite"),
+        ("floor", "is zero"),
+        ("one_hot", "does not exist"),
+    ],
+)
+def test_show_says_how_each_rule_came_about(name, origin, capsys):
+    assert cli.main(["show", name]) == 0
+    notes = [line for line in capsys.readouterr().out.splitlines() if line.startswith("#")]
+    assert notes == [f"# {name}_grad {origin}.", f"# {name}_double_grad {origin}."]
