@@ -19,17 +19,20 @@ from prim.taylor.operators import (
     biharmonic,
     derivative,
     derivatives_up_to,
+    divergence,
+    hessian_diagonal,
     laplacian,
     partials,
     value_grad_laplacian,
 )
+from prim.taylor.propagation import jet
 
 __all__ = [
     *sorted(_our_ops()),
     *"Explanation Op Program Report RuleError append_backward batch_mean biharmonic check".split(),
     *"decompose derivative derivatives_up_to explain gradients laplacian make_program op".split(),
     *"partials registry rewrite value_grad_laplacian with_bounds_checks".split(),
-    *"derivative_tensor hessian jacobian".split(),
+    *"derivative_tensor divergence hessian hessian_diagonal jacobian jet".split(),
 ]
 
 __version__ = "0.1.0"

@@ -89,6 +89,10 @@ class Point:
     def like_point(self, leaves: Iterable[Value]) -> Any:
         return jax.tree.unflatten(self._tree, list(leaves))
 
+    def leaves_of(self, like_point: Any) -> Values:
+        """What stands in the place of each of the point's arrays."""
+        return self._tree.flatten_up_to(like_point)
+
     def like_out(self, leaves: Iterable[Value]) -> Any:
         return jax.tree.unflatten(self._out_tree, list(leaves))
 

@@ -1,6 +1,7 @@
 """Open and rebuild the equations that hold jaxprs."""
 
 import functools
+import itertools
 import os
 import warnings
 import weakref
@@ -167,8 +168,16 @@ class Carrier:
         """x, with zeros for the parts that it lacks and `like` has."""
         return x
 
-    def swapped(self, x: Value) -> Value:
-        """A scan's sequence with the steps first in each part, or the other way round."""
+    def widest(self, x: Value, before: Value) -> Value:
+        """A loop's carry that has grown again since `before`, in a form that grows no further."""
+        return x
+
+    def as_steps(self, x: Value) -> Value:
+        """A scan's sequence, with the steps first in each part."""
+        return x
+
+    def from_steps(self, x: Value) -> Value:
+        """The other way round, for what a scan has stacked."""
         return x
 
     def spec(self, spec: PartitionSpec) -> Value:
@@ -224,17 +233,17 @@ def _alike(
 
 def _steady(carry: Values, step: Step, carrier: Carrier) -> Values:
     """The carry, with every part that some iteration gives it."""
-    while carrier is not ARRAYS:
+    for rounds in () if carrier is ARRAYS else itertools.count():
         grown = _filled(carry, jax.eval_shape(step, carry), carrier)
-        if len(jax.tree.leaves(grown)) == len(jax.tree.leaves(carry)):
+        if jax.tree.structure(grown) == jax.tree.structure(carry):
             break
-        carry = grown
+        carry = grown if rounds < 2 else list(map(carrier.widest, grown, carry))
     return carry
 
 
 def _scan(eqn: Eqn, xs: Values, more: Values, run: Step, carrier: Carrier) -> Values:
     constants, carry, sequences = loop_parts(eqn, xs)
-    sequences = [*map(carrier.swapped, sequences), *more]
+    sequences = [*map(carrier.as_steps, sequences), *more]
 
     def step(carry: Values, items: Values) -> tuple[Values, Values]:
         outs = run([*constants, *carry, *items])
@@ -243,7 +252,7 @@ def _scan(eqn: Eqn, xs: Values, more: Values, run: Step, carrier: Carrier) -> Va
     first = lambda a: jnp.zeros_like(a, shape=a.shape[1:]) if len(a) == 0 else a[0]
     carry = _steady(carry, lambda carry: step(carry, jax.tree.map(first, sequences))[0], carrier)
     carry, stacked = scan_like(eqn, step, carry, sequences)
-    return [*carry, *map(carrier.swapped, stacked)]
+    return [*carry, *map(carrier.from_steps, stacked)]
 
 
 def _while(eqn: Eqn, xs: Values, run: Step, carrier: Carrier) -> Values:

@@ -64,7 +64,7 @@ def _is_array(var: Var) -> bool:
     return isinstance(getattr(var.aval, "dtype", None), np.dtype)
 
 
-def _digest(value: Value) -> Hashable:
+def digest(value: Value) -> Hashable:
     return hashlib.sha1(np.asarray(value).tobytes(), usedforsecurity=False).digest()
 
 
@@ -72,10 +72,10 @@ def _spelling(jaxpr: Jaxpr, rules: int) -> Hashable:
     """A key that is equal only for jaxprs that compute and differentiate alike."""
     variables_ = [*jaxpr.constvars, *jaxpr.invars, *(v for e in jaxpr.eqns for v in e.outvars)]
     numbers = {var: i for i, var in enumerate(variables_)}
-    name = lambda a: (a.aval, _digest(a.val)) if isinstance(a, Literal) else numbers[a]
+    name = lambda a: (a.aval, digest(a.val)) if isinstance(a, Literal) else numbers[a]
     steps = [(e.primitive, _parameters(e, rules), *map(name, e.invars)) for e in jaxpr.eqns]
     avals = (var.aval for var in variables_)
-    return *avals, *map(_digest, jaxpr.consts), *steps, *map(name, jaxpr.outvars)
+    return *avals, *map(digest, jaxpr.consts), *steps, *map(name, jaxpr.outvars)
 
 
 def _parameters(eqn: Eqn, rules: int) -> Hashable:

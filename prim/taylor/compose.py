@@ -11,10 +11,9 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 from prim.core.series import scaled
-from prim.graph import autodiff
 from prim.graph.types import Value, Values
 from prim.graph.values import add_all
-from prim.taylor.jet import Jet, Space
+from prim.taylor.jet import Bundle, Jet, Space
 from prim.taylor.slots import Slots
 
 Coefficients = Sequence[Value]  # of orders 1, 2, ...; None is zero
@@ -82,16 +81,19 @@ def _step_jvp(space: Space, slots: Slots, primals: Value, tangents: Value) -> Va
         crossed = space.total(_dot(z[:0:-1], d_along), slots)
         moved_top = add_all([moved_top, crossed, _dot(f, [d_top])])
     zeros = lambda y: jax.tree.map(lambda a: SymbolicZero(jax.typeof(a).to_tangent_aval()), y)
-    fill = lambda y, dy: zeros(y) if dy is None else dy
+
+    def fill(y: Value, dy: Value) -> Value:
+        if isinstance(y, Bundle) and dy is not None:
+            return Bundle(tuple(map(fill, y.parts, dy.parts)))
+        return zeros(y) if dy is None else dy
+
     return out, (list(map(fill, out[0], moved)), fill(out[1], moved_top))
 
 
 def _unless_zero(tangent: Value) -> Value:
-    """None for a zero. A bundle that is zero in only some directions gets arrays for those."""
-    is_zero = lambda t: type(t) is SymbolicZero
-    if all(map(is_zero, jax.tree.leaves(tangent))):
-        return None
-    return jax.tree.map(lambda t: autodiff.zeros(t.aval) if is_zero(t) else t, tangent)
+    if isinstance(tangent, Bundle):
+        return Bundle.of(map(_unless_zero, tangent.parts))
+    return None if type(tangent) is SymbolicZero else tangent
 
 
 def compose(space: Space, value: Value, f: Coefficients, x: Jet) -> Jet:

@@ -1,43 +1,80 @@
-"""Multiply the parts of a concatenation one by one, before the directions are added.
+"""Spell a jaxpr's products so that they cost less once each entry has many coefficients.
 
-A layer often takes a particle's own features beside a broadcast mean over all particles. Taken
-apart, the first keep their few directions, and the mean is multiplied once, not for each particle.
+A layer often takes a particle's own features beside a mean over all particles, repeated for each.
+Taken apart, the first keep their few directions, and the mean is multiplied once.
 """
 
-import jax
+import itertools
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from prim.graph import jaxprs, tracing
-from prim.graph.axes import Factor, factors_of
-from prim.graph.dataflow import among, dependents
+from prim.graph import jaxprs, places, tracing
+from prim.graph.axes import factors_of
+from prim.graph.bodies import form_of
+from prim.graph.dataflow import among, dependents, shape_of
 from prim.graph.surroundings import Surroundings
-from prim.graph.types import Atom, Eqn, Jaxpr, Values
+from prim.graph.ties import is_entrywise, ties_of
+from prim.graph.traits import Layout, primitive_traits
+from prim.graph.types import Array, Atom, Eqn, Jaxpr, Values, Var
 from prim.graph.values import add_all
+
+Axes = frozenset[int]
+
+
+class _Part(NamedTuple):
+    """A stretch of a factor along its contracted axis."""
+
+    array: Array
+    repeated: Axes  # along which all its entries are the same
+    moves: bool
 
 
 def distributed(jaxpr: Jaxpr) -> Jaxpr:
-    joined = {e.outvars[0]: e for e in jaxpr.eqns if e.primitive is lax.concatenate_p}
-    moving = dependents(jaxpr, (True,) * len(jaxpr.invars))
+    moving, repeated = dependents(jaxpr, (True,) * len(jaxpr.invars)), _repeated_axes(jaxpr)
+    makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
 
     def is_layer(eqn: Eqn) -> bool:
-        """Whether it is `concatenate(parts, -1) @ matrix`, for a matrix that does not move."""
-        if eqn.primitive is not lax.dot_general_p or among(eqn.invars, moving) != (True, False):
+        """Whether it is a product of something that moves and a matrix that does not."""
+        if eqn.primitive is not lax.dot_general_p or sum(among(eqn.invars, moving)) != 1:
             return False
-        x, (left, right) = eqn.invars[0], factors_of(eqn)
-        last = x.aval.ndim - 1
-        is_plain = left.contracted == (last,) and right == Factor((), (1,), (0,))
+        i = among(eqn.invars, moving).index(True)
+        x, side = eqn.invars[i], factors_of(eqn)[i]
         is_wide = eqn.outvars[0].aval.dtype.itemsize >= 4  # each part is rounded
-        return is_plain and is_wide and x in joined and joined[x].params["dimension"] == last
+        if len(side.contracted) != 1 or not is_wide or not x.aval.size:
+            return False
+        return bool(repeated[x] & set(side.free) or _joint(x, side.contracted[0], makers))
 
-    def run(*args: jax.Array) -> Values:
+    def parts(atom: Atom, axis: int, around: Surroundings) -> list[_Part]:
+        if not _joint(atom, axis, makers):
+            (moves,) = among([atom], moving)
+            return [_Part(around.read(atom), _repeated_in(atom, repeated), moves)]
+        eqn = makers[atom]
+        if eqn.primitive is lax.concatenate_p:
+            return [part for x in eqn.invars for part in parts(x, axis, around)]
+        ties = dict(ties_of(eqn)[0][0])
+        return [
+            _Part(
+                jaxprs.bind(_resized(eqn, axis, array.shape[ties[axis]]), [array])[0],
+                repeated[atom] | {b for b, a in ties.items() if a in same},
+                moves,
+            )
+            for array, same, moves in parts(eqn.invars[0], ties[axis], around)
+        ]
+
+    def run(*args: Array) -> Values:
         around = Surroundings(jaxpr, args)
 
         def apply(eqn: Eqn, xs: Values) -> Values:
             if eqn not in layers:
                 return jaxprs.bind(eqn, xs)
-            parts = [_before_broadcast(atom, around) for atom in joined[eqn.invars[0]].invars]
-            return [_product_by_parts(eqn, parts, xs[1])]
+            i = among(eqn.invars, moving).index(True)
+            found = parts(eqn.invars[i], factors_of(eqn)[i].contracted[0], around)
+            return [_by_parts(eqn, i, found, xs[1 - i])]
 
         return around.run(jaxpr, jaxprs.keeping_sources(apply))
 
@@ -45,21 +82,67 @@ def distributed(jaxpr: Jaxpr) -> Jaxpr:
     return tracing.trace(run, jaxpr.in_avals).jaxpr if layers else jaxpr
 
 
-def _before_broadcast(atom: Atom, around: Surroundings) -> jax.Array:
-    """The atom's value, with size 1 on each axis but the last that it was broadcast along."""
-    eqn = around.maker(atom, lax.broadcast_in_dim_p)
-    if eqn is None:
-        return around.read(atom)
-    sizes = dict(zip(eqn.params["broadcast_dimensions"], eqn.invars[0].aval.shape))
-    shape = [sizes.get(axis, 1) for axis in range(atom.aval.ndim)]
-    part = jnp.reshape(around.read(eqn.invars[0]), shape)
-    return jnp.broadcast_to(part, (*shape[:-1], atom.aval.shape[-1]))
+_REARRANGING = (lax.transpose_p, lax.reshape_p, lax.broadcast_in_dim_p, lax.convert_element_type_p)
 
 
-def _product_by_parts(eqn: Eqn, parts: Values, matrix: jax.Array) -> jax.Array:
-    terms, start = [], 0
-    for part in parts:
-        size = part.shape[-1]
-        terms += jaxprs.bind(eqn, [part, lax.slice_in_dim(matrix, start, start + size)])
-        start += size
+def _joint(atom: Atom, axis: int, makers: dict[Var, Eqn]) -> bool:
+    """Whether it was concatenated along that axis, and only rearranged since."""
+    eqn = makers.get(atom) if isinstance(atom, Var) else None
+    if eqn is None or eqn.primitive not in _REARRANGING:
+        return bool(eqn and eqn.primitive is lax.concatenate_p and eqn.params["dimension"] == axis)
+    ties = dict(ties_of(eqn)[0].get(0, ())) if len(eqn.invars) == 1 else {}
+    return axis in ties and _joint(eqn.invars[0], ties[axis], makers)
+
+
+def _resized(eqn: Eqn, axis: int, size: int) -> Eqn:
+    resize = lambda shape: (*shape[:axis], size, *shape[axis + 1 :])
+    shapes = {
+        name: resize(eqn.params[name]) for name in ("shape", "new_sizes") if name in eqn.params
+    }
+    return eqn.replace(params=eqn.params | shapes)
+
+
+def _repeated_in(atom: Atom, repeated: dict[Var, Axes]) -> Axes:
+    return repeated[atom] if isinstance(atom, Var) else frozenset()
+
+
+def _repeated_axes(jaxpr: Jaxpr) -> dict[Var, Axes]:
+    """The axes, longer than 1, along which a variable is one entry over and over."""
+    found: dict[Var, Axes] = defaultdict(frozenset)
+    for eqn in jaxpr.eqns:
+        shape = shape_of(eqn.outvars[0]) if len(eqn.outvars) == 1 else ()
+        if not shape or not all(isinstance(n, int) and n for n in shape) or eqn.effects:
+            continue
+        varying = [
+            [a for a, n in enumerate(shape_of(x)) if n != 1 and a not in _repeated_in(x, found)]
+            for x in eqn.invars
+        ]
+        if primitive_traits(eqn).layout is Layout.MOVES and len(eqn.invars) == 1:
+            at = places.origins(eqn, 0, lambda _: None).coordinates
+            used = {b for a in varying[0] for b, n in enumerate(np.shape(at[a])) if n != 1}
+        elif form_of(eqn) is None and is_entrywise(eqn):
+            used = {a for axes in varying for a in axes}
+        else:
+            continue
+        found[eqn.outvars[0]] = frozenset(b for b, n in enumerate(shape) if n != 1) - used
+    return found
+
+
+def _by_parts(eqn: Eqn, i: int, parts: list[_Part], matrix: Array) -> Array:
+    """Parts that are repeated alike are multiplied together, since each product is stored."""
+    sides = factors_of(eqn)
+    (axis,), (other,) = sides[i].contracted, sides[1 - i].contracted
+    ends = list(itertools.accumulate(part.array.shape[axis] for part in parts))
+    groups = defaultdict(list)
+    for (array, repeated, moves), start, end in zip(parts, [0, *ends], ends):
+        repeated &= set(sides[i].free)
+        limits = [1 if a in repeated else n for a, n in enumerate(array.shape)]
+        array = lax.slice(array, [0] * array.ndim, limits) if repeated else array
+        groups[repeated, moves].append((array, lax.slice_in_dim(matrix, start, end, axis=other)))
+    terms = []
+    for group in groups.values():
+        arrays, rows = zip(*group)
+        pair = [lax.concatenate(arrays, axis), lax.concatenate(rows, other)]
+        terms += jaxprs.bind(eqn, pair[:: -1 if i else 1])
+    terms.sort(key=lambda term: math.prod(term.shape))
     return jnp.broadcast_to(add_all(terms), eqn.outvars[0].aval.shape)

@@ -1,132 +1,210 @@
 """A function's Taylor expansion at a point, from which each operator reads its result."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import source_info_util
 
-from prim.graph import compat, tracing
+from prim.core.arguments import Point
+from prim.graph import jaxprs, tracing
+from prim.graph.caching import run_compiled
 from prim.graph.compat import Settings
-from prim.graph.types import Array, Value
+from prim.graph.equations import name_of
+from prim.graph.types import Array, Jaxpr, Value, Values
 from prim.graph.values import add_all
 from prim.rewriting.rewriter import rewritten
 from prim.taylor import directions as stencils
 from prim.taylor import slots
 from prim.taylor.directions import Direction, Stencil
-from prim.taylor.interpreter import Interpreter
-from prim.taylor.jet import Jet, Space
+from prim.taylor.interpreter import Interpreter, NoSeries
+from prim.taylor.jet import Jet, Space, value_of
+from prim.taylor.reverse import by_nested_grad
+from prim.taylor.seeds import Directions
 
 _FLOAT16_ORDER = 7  # 1 / 8! is below its smallest normal number
 
 
+def expanded(
+    name: str, point: Point, key: Hashable, take: Callable[..., Any], *extra: Value
+) -> tuple[Any, Values]:
+    """`take(f's expansion, *extra)`, compiled, and f's aux as arrays. `key` stands for `take`."""
+    (arrays, tree), size, wanted = jax.tree.flatten(extra), len(point.leaves), len(point.outs)
+
+    def run(is_reversed: bool) -> tuple[Any, Values]:
+        def compute(jaxpr: Jaxpr, args: Values) -> tuple[Any, Values]:
+            args, more = args[: len(jaxpr.invars)], args[len(jaxpr.invars) :]
+            with Settings.current().lenient().entered():
+                f = Expansion(
+                    name, rewritten(jaxpr), args[:-size], args[-size:], wanted, is_reversed
+                )
+                return take(f, *jax.tree.unflatten(tree, more)), f.aux
+
+        whole_key = name, key, tree, size, wanted, is_reversed
+        return run_compiled(whole_key, compute, point.jaxpr, [*point.leaves, *arrays])
+
+    try:
+        return run(is_reversed=False)
+    except slots.TooLarge as error:
+        raise ValueError(
+            f"{name}: this needs {error}, which is past the limit of {slots.MAX_NUMBERS:,} "
+            "numbers. Estimate it with samples= and key= (laplacian, biharmonic and divergence "
+            "take them), or differentiate in fewer entries."
+        ) from None
+    except NoSeries as failure:
+        try:
+            return run(is_reversed=True)
+        except Exception as error:
+            where = source_info_util.summarize(failure.eqn.source_info)
+            cause = next(iter(str(error).splitlines()), type(error).__name__)
+            raise NotImplementedError(
+                f"{name}: {name_of(failure.eqn)} at {where} cannot be differentiated this often, "
+                f"by Taylor mode or by nested jax.grad. JAX says: {cause} Give it a jax.custom_jvp "
+                "rule that can itself be differentiated; for diffrax, pass adjoint=ForwardMode()."
+            ) from error
+
+
+@dataclass
 class Expansion:
-    """f, traced at x. f returns `(out, aux)`, and each method but `jets` gives pytrees like `out`.
+    """f at a point. Each method gives a list, with an item for each array of f's result.
 
     Attributes:
-        aux: f's second result, once a method has run.
+        jaxpr: from `fixed` and `xs` to the `wanted` arrays of f's result, and those of its aux.
+        aux: those last, once a method has run.
     """
 
-    def __init__(self, name: str, f: Callable[[Any], tuple[Any, Any]], x: jax.Array) -> None:
-        self._tree: Any
+    name: str
+    jaxpr: Jaxpr
+    fixed: Values
+    xs: Values
+    wanted: int
+    is_reversed: bool
+    aux: Any = None
 
-        def leaves(x: Any) -> Any:
-            out, aux = f(x)
-            flat, self._tree = jax.tree.flatten(out)
-            return list(map(jnp.asarray, flat)), aux
-
-        jaxpr, _, self._build = tracing.stage(leaves, (x,), {})
-        self.name, self.x, self._jaxpr = name, x, rewritten(jaxpr)
-
-    def jets(self, space: Space, directions: Value) -> list[Jet]:
-        """The jets of f's leaves, with a row of coefficients for each row of `directions`."""
-        if self.x.dtype == np.float16 and space.order > _FLOAT16_ORDER:
+    def jets(self, space: Space, seeds: Values) -> list[Jet]:
+        """With a row of coefficients for each slot."""
+        if space.order > _FLOAT16_ORDER and any(x.dtype == np.float16 for x in self.xs):
             raise TypeError(
                 f"{self.name}: x is float16, whose range ends at order {_FLOAT16_ORDER}, but the "
                 f"order is {space.order}. Use float32."
             )
-        seed = self._seed(space, directions) if space.order else self.x
-        with Settings.current().lenient().entered():
-            outs = Interpreter(space).run(self._jaxpr, [seed])
+        args = [*self.fixed, *(seeds if space.order else self.xs)]
+        if self.is_reversed:
+            outs = by_nested_grad(space, self.jaxpr, args, self.wanted)
+        else:
+            outs = Interpreter(space).run(self.jaxpr, args)
+        self.aux = list(map(value_of, outs[self.wanted :]))
         jets = [y if isinstance(y, Jet) else Jet(y, (None,) * space.depth) for y in outs]
-        self.aux = self._build([jet.value for jet in jets])[1]
-        return [jet.map_along(space.rows, None) for jet in jets[: self._tree.num_leaves]]
+        return [jet.map_along(space.rows, jet.slots) for jet in jets[: self.wanted]]
 
-    def _seed(self, space: Space, directions: Value) -> Jet:
-        x, where = self.x, None
-        if isinstance(directions, np.ndarray):
-            directions, where = slots.for_directions(directions, x.shape)
-        first = space.from_rows(directions.reshape((len(directions), *x.shape)).astype(x.dtype))
-        first = jax.tree.map(lambda c: compat.vary(c, compat.varying_axes(jax.typeof(x))), first)
-        return Jet(x, (first, *[None] * (space.depth - 1)), None, where)
+    def _dense(self, space: Space, directions: Directions) -> list[Jet]:
+        """With a row for each direction."""
+        jets = self.jets(space, directions.seeds(space, self.xs) if space.order else [])
+        return [slots.realigned(jet, None, directions.total) for jet in jets]
 
-    def _like_out(self, leaves: Iterable[Any]) -> Any:
-        return jax.tree.unflatten(self._tree, list(leaves))
+    def _axes(self) -> Directions:
+        return Directions.axes(np.arange(sum(x.size for x in self.xs)))
 
-    def up_to(self, order: int) -> tuple[Any, ...]:
+    def up_to(self, order: int) -> list[Values]:
         """The value and each derivative, for a scalar x."""
-        jets = self.jets(Space(order), np.ones((1, 1)))
-        derivatives = (
-            self._like_out(_term(jet, k, 0, float(math.factorial(k))) for jet in jets)
-            for k in range(1, order + 1)
-        )
-        return self._like_out(jet.value for jet in jets), *derivatives
+        jets, orders = self._dense(Space(order), self._axes()), range(1, order + 1)
+        derivatives = ([_term(jet, k, 0, float(math.factorial(k))) for jet in jets] for k in orders)
+        return [list(map(value_of, jets)), *derivatives]
 
-    def partials(self, indices: Sequence[Sequence[int]]) -> tuple[Any, ...]:
-        recipes = [stencils.for_partial(index, self.x.size) for index in indices]
+    def partials(self, indices: Sequence[Sequence[int]]) -> list[Values]:
+        recipes = list(map(stencils.for_partial, indices))
         orders: dict[Direction, int] = {}
         for index, recipe in zip(indices, recipes):
             orders.update({d: max(len(index), orders.get(d, 0)) for d in recipe})
         found: dict[Direction, tuple[list[Jet], int]] = {}  # the jets that hold it, and its row
         for order in sorted(set(orders.values())) or [0]:  # no direction goes higher than it must
             group = [direction for direction in orders if orders[direction] == order]
-            jets = self.jets(Space(order, len(group)), np.array(group, float))
+            steps = [(step, row, entry) for row, d in enumerate(group) for entry, step in d]
+            directions = Directions(len(group), *np.array(steps, int).reshape(-1, 3).T)
+            jets = self._dense(Space(order, len(group)), directions)
             found.update({direction: (jets, row) for row, direction in enumerate(group)})
 
-        def leaf(i: int, order: int, recipe: dict[Direction, float]) -> Any:
+        def leaf(i: int, order: int, recipe: dict[Direction, float]) -> Array:
             terms = (_term(found[d][0][i], order, found[d][1], w) for d, w in recipe.items())
             return add_all(terms) if order else jets[i].value
 
-        return tuple(
-            self._like_out(leaf(i, len(index), recipe) for i in range(len(jets)))
+        return [
+            [leaf(i, len(index), recipe) for i in range(len(jets))]
             for index, recipe in zip(indices, recipes)
-        )
+        ]
 
-    def summed(self, order: int, stencil: Stencil) -> Any:
-        """The stencil's weighted sum of derivatives of this order."""
-        return self._summed(order, stencil)[1]
-
-    def summed_with_gradient(self, order: int, stencil: Stencil) -> tuple[Any, Any, Any]:
-        """The value, the gradient and that sum."""
-        jets, total = self._summed(order, stencil)
-        gradient = self._like_out(self._gradient(jet, stencil) for jet in jets)
-        return self._like_out(jet.value for jet in jets), gradient, total
-
-    def _summed(self, order: int, stencil: Stencil) -> tuple[list[Jet], Any]:
+    def summed(self, order: int, stencil: Stencil) -> tuple[list[Jet], Values]:
+        """The jets, and the stencil's weighted sum of derivatives of this order."""
         weights, factor = stencil.weights, float(math.factorial(order))
-        if isinstance(weights, np.ndarray) and len(set(weights.tolist())) == 1:
+        if isinstance(weights, np.ndarray) and (weights == weights[0]).all():
             weights, factor = None, factor * stencil.weights[0].item()
-        jets = self.jets(Space(order, len(stencil.directions), True, weights), stencil.directions)
-        return jets, self._like_out(_times(jet.top, factor, jet.value) for jet in jets)
+        space = Space(order, stencil.directions.total, True, weights)
+        jets = self.jets(space, stencil.directions.seeds(space, self.xs))
+        return jets, [times(jet.top, factor, jet.value) for jet in jets]
 
-    def _gradient(self, jet: Jet, stencil: Stencil) -> Any:
-        shape, first = jnp.shape(jet.value) + self.x.shape, jet.along[0]
-        if first is None:
-            return jnp.zeros_like(jet.value, shape=shape)
-        if stencil.to_gradient is not None:
+    def twice(self, first: Stencil, second: Stencil) -> Values:
+        """One Laplacian of another."""
+
+        def once(*args: Value) -> Values:
+            inner = replace(self, fixed=args[: len(self.fixed)], xs=args[len(self.fixed) :])
+            return [*inner.summed(2, first)[1], *inner.aux]
+
+        jaxpr = tracing.trace(once, self.jaxpr.in_avals).jaxpr
+        body, closed_over = jaxprs.without_tracers(jaxpr)
+        outer = replace(self, jaxpr=body, fixed=[*closed_over, *self.fixed])
+        totals, self.aux = outer.summed(2, second)[1], outer.aux
+        return totals
+
+    def gradient(self, jet: Jet, stencil: Stencil) -> Values:
+        first = slots.realigned(jet, None, stencil.directions.total).along[0]
+        if first is not None and stencil.to_gradient is not None:
             to_gradient = stencil.to_gradient.astype(first.dtype)
             first = jnp.tensordot(to_gradient, first, 1, precision="highest")
-        return jnp.moveaxis(first, 0, -1).reshape(shape)
+        return self._like_point(first, jet.value)
+
+    def diagonal(self) -> list[Values]:
+        axes = self._axes()
+        jets = self._dense(Space(2, axes.total), axes)
+        return [self._like_point(c if (c := y.along[1]) is None else 2 * c, y.value) for y in jets]
+
+    def _like_point(self, rows: Value, out: Array) -> Values:
+        """From a row for each entry of the point, an `out.shape + x.shape` for each array."""
+        shapes = [jnp.shape(out) + x.shape for x in self.xs]
+        if rows is None:
+            return [jnp.zeros_like(out, shape=shape) for shape in shapes]
+        parts = jnp.split(
+            jnp.moveaxis(rows, 0, -1), np.cumsum([x.size for x in self.xs[:-1]], dtype=int), -1
+        )
+        return list(map(jnp.reshape, parts, shapes))
+
+    def divergence(self, stencil: Stencil) -> Array:
+        """The weighted sum of v J v. Each entry of the result is read in its own entry's slots."""
+        count = stencil.directions.total
+        space = Space(1, count, False, stencil.weights)
+        seeds = stencil.directions.seeds(space, self.xs)
+        jets = self.jets(space, seeds)
+        total = jnp.zeros((), jnp.result_type(*map(value_of, jets)))
+        for seed, jet in zip(seeds, jets):
+            if isinstance(seed, Jet) and jet.along[0] is not None:
+                own, first = (
+                    space.rows(seed.along[0]),
+                    slots.realigned(jet, seed.slots, count).along[0],
+                )
+                terms = jnp.where(own != 0, first, 0)
+                total += space.weighted(terms, seed.slots).sum()
+        return total
 
 
 def _term(jet: Jet, order: int, row: int, factor: float) -> Array:
     rows = jet.along[order - 1]
-    return _times(None if rows is None else rows[row], factor, jet.value)
+    return times(None if rows is None else rows[row], factor, jet.value)
 
 
-def _times(coefficient: Value, factor: float, like: Value) -> Array:
+def times(coefficient: Value, factor: float, like: Value) -> Array:
     if coefficient is None:
         return jnp.zeros_like(like)
     dtype = jnp.result_type(like)

@@ -15,17 +15,19 @@ from prim.core.series import Line, Series, Tangents, has_pole, is_control, opens
 from prim.graph import autodiff, bodies, jaxprs, walker
 from prim.graph.bodies import form_of
 from prim.graph.constants import Constants
-from prim.graph.dataflow import uses_references
+from prim.graph.dataflow import shape_of, uses_references
 from prim.graph.equations import calculus_of, is_regular, scope_for_derivatives, traits_of
 from prim.graph.ties import is_entrywise
-from prim.graph.traits import Calculus
+from prim.graph.traits import Calculus, Form
 from prim.graph.types import Eqn, Jaxpr, Value, Values, Var
 from prim.graph.values import add_all
 from prim.taylor import slots
 from prim.taylor.alignment import aligned
+from prim.taylor.carrier import Jets
 from prim.taylor.compose import compose
 from prim.taylor.distribute import distributed
-from prim.taylor.jet import Jet, Space, Triples
+from prim.taylor.jet import Jet, Space, jet_or_array, value_of
+from prim.taylor.products import sparse_product
 
 logger = logging.getLogger("prim.taylor")
 
@@ -51,30 +53,27 @@ class Interpreter:
         self._logged: set[tuple[str, str]] = set()
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
-        """The results as jets in all directions' slots, or as arrays."""
+        """The results, as jets or as arrays."""
         jaxpr = walker.opened(jaxpr, opens)
         jaxpr = distributed(jaxpr) if self.space.is_stacked else jaxpr
         scope = _Scope(self, Constants(jaxpr))
         outs = jaxprs.evaluate(jaxpr, args, jaxprs.keeping_sources(scope.apply))
-        return list(map(scope.dense, outs))
+        return list(map(scope.jet, outs))
 
-    def through(self, eqn: Eqn, triples: Values) -> Values:
-        """Control flow, on values as (value, along, top)."""
+    def through(self, eqn: Eqn, xs: Values) -> Values:
+        """Control flow, on jets and arrays."""
+        carrier = Jets(self.space, is_sparse=form_of(eqn) is not Form.SHARD_MAP)
         run = lambda body, xs: list(
-            map(self.triple, self.run(body, [_jet_or_array(*x) for x in xs]))
+            map(carrier.pack, self.run(body, list(map(carrier.unpack, xs))))
         )
-        return bodies.rebuild(eqn, triples, run, Triples(self.space))
-
-    def triple(self, x: Value) -> Value:
-        if isinstance(x, Jet):
-            return x.value, x.along, x.top
-        return x, (None,) * self.space.depth, None
+        outs = bodies.rebuild(eqn, list(map(carrier.pack, xs)), run, carrier)
+        return list(map(carrier.unpack, outs))
 
     def _loop_on_a_line(self, eqn: Eqn, xs: Sequence[Series], order: int) -> list[Series]:
         """Control flow inside a derivative rule."""
-        triples = [(x[0], tuple(x[k] for k in range(1, order + 1)), None) for x in xs]
-        outs = Interpreter(Space(order), self.tangents).through(eqn, triples)
-        return [Series([value, *along]) for value, along, _ in outs]
+        jets = [jet_or_array(x[0], (x[k] for k in range(1, order + 1)), None) for x in xs]
+        outs = Interpreter(Space(order), self.tangents).through(eqn, jets)
+        return [Series([y.value, *y.along] if isinstance(y, Jet) else [y]) for y in outs]
 
     def log_fallback(self, eqn: Eqn) -> None:
         where = eqn.primitive.name, source_info_util.summarize(eqn.source_info)
@@ -83,13 +82,15 @@ class Interpreter:
             logger.warning("%s at %s has no Taylor rule, so it falls back to nested jvp", *where)
 
 
-def _jet_or_array(value: Value, along: Values, top: Value, where: slots.Slots = None) -> Value:
-    moving = top is not None or any(c is not None for c in along)
-    return Jet(value, tuple(along), top, where) if moving else value
+class NoSeries(Exception):
+    """An equation's rule cannot be differentiated in forward mode. JAX's error is the cause."""
+
+    def __init__(self, eqn: Eqn) -> None:
+        self.eqn = eqn
 
 
 def _value(x: Value) -> Value:
-    return x.series[0] if isinstance(x, Chain) else x.value if isinstance(x, Jet) else x
+    return x.series[0] if isinstance(x, Chain) else value_of(x)
 
 
 class _Scope:
@@ -106,8 +107,7 @@ class _Scope:
         if is_constant or not any(isinstance(x, (Jet, Chain)) for x in xs):
             return jaxprs.bind(eqn, list(map(_value, xs)))
         if is_control(eqn):
-            triples = [self.interpreter.triple(self.dense(x)) for x in xs]
-            return [_jet_or_array(*out) for out in self.interpreter.through(eqn, triples)]
+            return self.interpreter.through(eqn, list(map(self.jet, xs)))
         if uses_references(eqn):
             raise NotImplementedError(
                 f"A high-order operator cannot follow x into a jax.Ref, at "
@@ -115,8 +115,14 @@ class _Scope:
             )
         if calculus_of(eqn) is Calculus.UNKNOWN:
             self.interpreter.log_fallback(eqn)
-        with scope_for_derivatives(eqn):
-            return self._chained(eqn, xs) or self._slot_by_slot(eqn, list(map(self.jet, xs)))
+        try:
+            with scope_for_derivatives(eqn):
+                return self._chained(eqn, xs) or self._on_jets(eqn, list(map(self.jet, xs)))
+        except Exception as error:
+            is_foreign = form_of(eqn) is Form.CUSTOM or calculus_of(eqn) is Calculus.UNKNOWN
+            if is_foreign and not isinstance(error, MemoryError):
+                raise NoSeries(eqn) from error
+            raise
 
     def jet(self, x: Value) -> Value:
         if not isinstance(x, Chain):
@@ -128,10 +134,6 @@ class _Scope:
                 f = [x.series[k] for k in range(1, self.space.order + 1)]
                 x.jet = compose(self.space, x.series[0], f, x.base)
         return x.jet
-
-    def dense(self, x: Value) -> Value:
-        x = self.jet(x)
-        return slots.realigned(x, None, self.space.count or 1) if isinstance(x, Jet) else x
 
     def _series(self, x: Value) -> Series:
         if isinstance(x, Jet) and x not in self.seeds:
@@ -162,6 +164,13 @@ class _Scope:
         node.extend(self.space.order)
         return [Chain(base, y) if y.degree else y[0] for y in node.ys]
 
+    def _on_jets(self, eqn: Eqn, xs: Values) -> Values:
+        if eqn.primitive is lax.dot_general_p and self.space.is_stacked:
+            linear = lambda xs: self._slot_by_slot(eqn, xs)[0]
+            if (found := sparse_product(self.space, eqn, xs, linear)) is not None:
+                return [found]
+        return self._slot_by_slot(eqn, xs)
+
     def _slot_by_slot(self, eqn: Eqn, xs: Values) -> Values:
         space, count = self.space, self.space.count or 1
         values = jaxprs.bind(eqn, list(map(_value, xs)))
@@ -173,6 +182,8 @@ class _Scope:
         xs, all_slots = aligned(eqn, xs, count, self.constants)
         if all(s is not None and (s == count).all() for s in all_slots):
             return values
+        for var, where in zip(eqn.outvars, all_slots):
+            slots.require_room(count if where is None else len(where), shape_of(var))
         operands = list(map(_value, xs))
         retype = lambda atom, x: Var(jax.typeof(x)) if jnp.shape(x) != atom.aval.shape else atom
         eqn = eqn.replace(invars=list(map(retype, eqn.invars, operands)))
@@ -198,6 +209,7 @@ class _Scope:
             cleared = lambda c: space.from_rows(jnp.where(used, space.rows(c), 0))
             along = [c if c is None else cleared(c) for c in along]
             top = None if top is None else jnp.where(used.any(0), top, 0)
+        along = [space.pruned(c, where) for c in along]
         if space.collapsed:
             along, top = along[:-1], add_all([space.total(along[-1], where), top])
-        return _jet_or_array(value, along, top, where)
+        return jet_or_array(value, along, top, where)

@@ -1,17 +1,16 @@
 """A value's Taylor coefficients along many directions at once."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 
-from prim.graph.bodies import Carrier
+from prim.graph.places import numpy_for
 from prim.graph.types import Value
-from prim.graph.values import add_all
+from prim.graph.values import add_all, compact, masked
 
 # Up to this many directions are kept as separate arrays. Then every elementwise step is a plain
 # loop and a sum over the directions is a few additions, which fuse where a reduction does not.
@@ -21,20 +20,25 @@ _SEPARATE = 4
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Bundle:
-    """One coefficient of a few directions, as an array for each."""
+    """One coefficient of a few directions, as an array for each, or None where it is zero."""
 
     parts: tuple[Value, ...]
+
+    @staticmethod
+    def of(parts: Iterable[Value]) -> "Bundle | None":
+        parts = tuple(parts)
+        return Bundle(parts) if compact(parts) else None
 
     def _pairs(self, other: Value) -> Value:
         return zip(
             self.parts, other.parts if isinstance(other, Bundle) else itertools.repeat(other)
         )
 
-    def __add__(self, other: Value) -> "Bundle":
-        return Bundle(tuple(a + b for a, b in self._pairs(other)))
+    def __add__(self, other: Value) -> Value:
+        return Bundle.of(map(add_all, self._pairs(other)))
 
-    def __mul__(self, other: Value) -> "Bundle":
-        return Bundle(tuple(a * b for a, b in self._pairs(other)))
+    def __mul__(self, other: Value) -> Value:
+        return Bundle.of(None if a is None or b is None else a * b for a, b in self._pairs(other))
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +93,8 @@ class Space:
             return jax.vmap(f)(coefficients)
         is_bundle = lambda node: isinstance(node, Bundle)
         part = lambda d: jax.tree.map(lambda c: c.parts[d], coefficients, is_leaf=is_bundle)
-        return jax.tree.map(lambda *parts: Bundle(parts), *(f(part(d)) for d in range(self.count)))
+        results = (f(part(d)) for d in range(self.count))
+        return jax.tree.map(lambda *parts: Bundle.of(parts), *results, is_leaf=lambda c: c is None)
 
     def lift(self, x: Value) -> Value:
         """A value that is the same for all slots, so that it multiplies a coefficient."""
@@ -97,64 +102,57 @@ class Space:
             return x
         return x[None] if self.is_stacked else Bundle((x,) * self.count)
 
-    def repeated(self, x: Value) -> Value:
-        """The coefficient that is x in every direction."""
-        return jnp.broadcast_to(x, (self.count, *x.shape)) if self.is_stacked else self.lift(x)
-
-    def from_rows(self, rows: Value) -> Value:
-        """The coefficient that has one row of an array for each direction."""
+    def from_rows(self, rows: Value, slots: np.ndarray | None = None) -> Value:
+        """The coefficient that has one row of an array for each slot."""
         if self.count is None:
             return rows[0]
-        return rows if self.is_stacked else Bundle(tuple(rows))
+        return rows if self.is_stacked else self.pruned(Bundle(tuple(rows)), slots)
+
+    def pruned(self, coefficient: Value, slots: np.ndarray | None) -> Value:
+        """Without the arrays of the directions that no entry depends on."""
+        if slots is None or not isinstance(coefficient, Bundle):
+            return coefficient
+        return Bundle.of(masked(coefficient.parts, [(s < len(slots)).any() for s in slots]))
 
     def rows(self, coefficient: Value) -> Value:
         if self.count is None:
             return jnp.asarray(coefficient)[None]
-        return coefficient if self.is_stacked else jnp.stack(coefficient.parts)
+        if self.is_stacked:
+            return coefficient
+        zero = jnp.zeros_like(compact(coefficient.parts)[0])
+        return jnp.stack([zero if part is None else part for part in coefficient.parts])
+
+    def weighted(self, coefficient: Value, slots: np.ndarray | None) -> Value:
+        """Each slot times its direction's weight."""
+        if coefficient is None or self.weights is None:
+            return coefficient
+        if isinstance(coefficient, Bundle):
+            return Bundle.of(map(_weighted, coefficient.parts, self.weights))
+        if slots is None or len(slots) == len(self.weights):
+            return _weighted(coefficient, self.weights.reshape(-1, *[1] * (coefficient.ndim - 1)))
+        return _weighted(coefficient, numpy_for(self.weights).append(self.weights, 0)[slots])
 
     def total(self, coefficient: Value, slots: np.ndarray | None) -> Value:
         """The weighted sum over the slots."""
-        if coefficient is None:
+        terms = self.weighted(coefficient, slots)
+        if terms is None:
             return None
-        if isinstance(coefficient, Bundle):
-            if self.weights is None:
-                return add_all(coefficient.parts)
-            return add_all(map(_weighted, coefficient.parts, self.weights))
-        if self.weights is not None:
-            xp = np if isinstance(self.weights, np.ndarray) else jnp
-            dense = np.arange(len(self.weights)).reshape(-1, *[1] * (coefficient.ndim - 1))
-            is_dense = slots is None or len(slots) == len(self.weights)
-            weights = xp.append(self.weights, 0)[dense if is_dense else slots]
-            coefficient = _weighted(coefficient, weights)
-        return coefficient.sum(0)
-
-
-@dataclass(frozen=True)
-class Triples(Carrier):
-    """A value crosses control flow as (value, along, top), with None for a zero."""
-
-    space: Space
-
-    def value(self, x: Value) -> Value:
-        return x[0]
-
-    def filled(self, x: Value, like: Value) -> Value:
-        zero = lambda: jnp.zeros_like(x[0])
-        lacks = lambda c, d: c is None and d is not None
-        along = (self.space.repeated(zero()) if lacks(c, d) else c for c, d in zip(x[1], like[1]))
-        return x[0], tuple(along), zero() if lacks(x[2], like[2]) else x[2]
-
-    def swapped(self, x: Value) -> Value:
-        """Steps and slots each want to be the first axis."""
-        swap = lambda c: jnp.swapaxes(c, 0, 1) if self.space.is_stacked else c
-        return x[0], jax.tree.map(swap, x[1]), x[2]
-
-    def spec(self, spec: PartitionSpec) -> Value:
-        return spec, PartitionSpec(*[None] * self.space.is_stacked, *spec), spec
+        return add_all(terms.parts) if isinstance(terms, Bundle) else terms.sum(0)
 
 
 def _weighted(coefficient: Value, weights: Value) -> Value:
     """A direction of weight 0 is there for the gradient alone, and may be infinite at the top."""
+    if coefficient is None:
+        return None
     if not isinstance(weights, jax.core.Tracer) and not np.all(weights):
         coefficient = jnp.where(weights != 0, coefficient, 0)
     return coefficient * weights.astype(coefficient.dtype)
+
+
+def jet_or_array(value: Value, along: Iterable[Value], top: Value, slots: Value = None) -> Value:
+    along = tuple(along)
+    return Jet(value, along, top, slots) if compact([*along, top]) else value
+
+
+def value_of(x: Value) -> Value:
+    return x.value if isinstance(x, Jet) else x

@@ -43,11 +43,11 @@ def batch_mean(f: Callable[[Any], Any], xs: Any, tile: int | str = "auto") -> An
     body, shared = jaxprs.without_tracers(jaxpr)
     apply = jaxprs.keeping_sources(jaxprs.bind)
 
-    def tile_total(shared: Values, tile: Values, counts: Any) -> Values:
+    def tile_total(shared: Values, tile: Values, weights: Any) -> Values:
         outs = jax.vmap(lambda *xs: jaxprs.evaluate(body, [*shared, *xs], apply))(*tile)
         outs = [out.astype(_accumulator(out.dtype)) for out in outs]
-        if counts is not None:
-            outs = [jnp.where(counts.reshape(-1, *[1] * (out.ndim - 1)), out, 0) for out in outs]
+        if weights is not None:
+            outs = [(out.T * weights.astype(out.dtype)).T for out in outs]
         return [out.sum(0) / jnp.asarray(size).astype(out.dtype) for out in outs]
 
     means = _with_gradient_in_one_pass(tile_total, tiling)(shared, leaves)
@@ -77,15 +77,15 @@ def _batch_size(leaves: Sequence[Any]) -> int:
 
 def _with_gradient_in_one_pass(tile_total: Callable[..., Values], tiling: Tiling) -> Any:
     def mean(shared: Values, xs: Values) -> Values:
-        return tiling.add_up(lambda tile, counts: tile_total(shared, tile, counts), xs)
+        return tiling.add_up(lambda tile, weights: tile_total(shared, tile, weights), xs)
 
     def jvp(primals: Any, tangents: Any) -> Any:
         (shared, xs), count = primals, len(primals[0])
         moved = [None if type(t) is SymbolicZero else t for t in (*tangents[0], *tangents[1])]
         live = present(moved[:count])
 
-        def with_gradient(tile: Values, counts: Any) -> Any:
-            loss = lambda *some: tile_total(merge(some, live, shared), tile, counts)
+        def with_gradient(tile: Values, weights: Any) -> Any:
+            loss = lambda *some: tile_total(merge(some, live, shared), tile, weights)
             outs, pullback = jax.vjp(loss, *selected(shared, live))
             if [(out.size, out.dtype.kind) for out in outs] != [(1, "f")]:
                 raise ValueError("it takes one real number to seed a gradient")

@@ -69,7 +69,8 @@ def _stored(eqn: Eqn) -> float:
 
 
 class Tiling:
-    """Tiles of equal size. The last may overlap the one before, and then skips what that counted.
+    """Tiles of equal size. The last may overlap the one before, and then each counts half of what
+    they share. A weight of 0 would turn an infinite gradient into NaN.
 
     A tracer does not show its shards, so the batch is seen as one row for each device, and a tile
     takes a part of every row. No tile then needs another device's examples.
@@ -84,7 +85,7 @@ class Tiling:
             self.width = -(-self.length // self.steps)
 
     def add_up(self, total: Callable[[Values, Any], Any], xs: Values) -> Any:
-        """The sum of `total(tile, which of its examples count)` over the tiles."""
+        """The sum of `total(tile, its examples' weights)` over the tiles."""
         if self.steps == 1:
             return total(xs, None)
         is_exact = self.steps * self.width == self.length
@@ -100,8 +101,9 @@ class Tiling:
                 rows = x.reshape(self.rows, self.length, *x.shape[1:])
                 part = lax.dynamic_slice_in_dim(rows, start, self.width, axis=1)
                 tile = [*tile, part.reshape(self.rows * self.width, *x.shape[1:])]
-            is_new = start + jnp.arange(self.width, dtype=start.dtype) >= step * self.width
-            return total(tile, None if is_exact else jnp.tile(is_new, self.rows))
+            at = start + jnp.arange(self.width, dtype=start.dtype)
+            is_shared = (at >= self.length - self.width) & (at < (self.steps - 1) * self.width)
+            return total(tile, None if is_exact else jnp.tile(1 - is_shared / 2, self.rows))
 
         first = [compat.example_of(x) for x in sequences]
         jaxpr, shapes = jax.make_jaxpr(one, return_shape=True)(np.int32(0), first)

@@ -89,3 +89,8 @@ def test_a_symbolic_batch_is_one_tile():
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch"), "float32")
     exported = jax.export.export(jax.jit(lambda xs: prim.batch_mean(jnp.square, xs)))(shape)
     assert exported.call(jnp.arange(5.0)) == 6
+
+
+def test_an_infinite_gradient_stays_infinite_at_a_prime_length():
+    slope = jax.jit(jax.grad(lambda w, xs: prim.batch_mean(lambda x: jnp.sqrt(w + x), xs, tile=4)))
+    assert [slope(0.0, 1 - row) for row in np.eye(7, dtype="float32")] == [np.inf] * 7
