@@ -41,6 +41,7 @@ class Point:
     """The arguments that f is differentiated in, with f traced there. It closes over the others.
 
     Attributes:
+        name: f's.
         places: those arguments' places.
         leaves: their arrays.
         jaxpr: from those to the leaves of f's result, and then to the arrays of its `aux`.
@@ -56,7 +57,7 @@ class Point:
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> None:
-        given = _listed(name, argnums)
+        given, self.name = _listed(name, argnums), getattr(f, "__name__", "f")
         self.places = [i % len(args) for i in given if -len(args) <= i < len(args)]
         if len(set(self.places)) != len(given):
             raise TypeError(

@@ -1,12 +1,13 @@
 """What differs between the versions of JAX, and how it spells its types and settings."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core
+from jax.extend import core, linear_util
 from jax.extend.core import Primitive, primitives
 from jax.sharding import PartitionSpec
 
@@ -137,6 +138,26 @@ def rule_holders(eqn: Eqn) -> list[object]:
         return [params["jaxprs"].matvec, params["jaxprs"].solve]
     thunks = [params[name].f for name in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk") if name in params]
     return thunks or [params["_prim"]]
+
+
+def bind_params(eqn: Eqn) -> dict[str, object]:
+    """What the equation's primitive is bound with.
+
+    JAX keeps a `custom_vjp`'s forward pass for each choice of moving operands, but the layout of
+    its residuals only for the last that it tried. We try several, so the others must be forgotten.
+    """
+    params = eqn.params
+    if thunk := params.get("fwd_jaxpr_thunk"):
+
+        def forward(*moving: bool) -> object:
+            kept = inspect.getclosurevars(thunk.f).nonlocals.get("cells", {})
+            if list(kept) != [moving]:
+                kept.clear()
+            return thunk.call_wrapped(*moving)
+
+        wrapped = linear_util.wrap_init(forward, debug_info=thunk.debug_info)
+        params = params | {"fwd_jaxpr_thunk": wrapped}
+    return eqn.primitive.get_bind_params(params)
 
 
 def scan_arity(eqn: Eqn) -> tuple[int, int]:

@@ -16,7 +16,7 @@ def bind(eqn: Eqn, operands: Sequence[Value]) -> Values:
     if compat.primitive_of(eqn) is primitives.custom_vjp_call_p:
         operands = list(map(_as_jax_array, operands))
     with eqn.ctx.manager:
-        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+        results = eqn.primitive.bind(*operands, **compat.bind_params(eqn))
     return list(results) if eqn.primitive.multiple_results else [results]
 
 

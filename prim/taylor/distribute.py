@@ -20,7 +20,7 @@ from prim.graph.dataflow import among, dependents, shape_of
 from prim.graph.surroundings import Surroundings
 from prim.graph.ties import is_entrywise, ties_of
 from prim.graph.traits import Layout, primitive_traits
-from prim.graph.types import Array, Atom, Eqn, Jaxpr, Values, Var
+from prim.graph.types import Array, Atom, Eqn, Jaxpr, Mask, Values, Var
 from prim.graph.values import add_all
 
 Axes = frozenset[int]
@@ -34,8 +34,9 @@ class _Part(NamedTuple):
     moves: bool
 
 
-def distributed(jaxpr: Jaxpr) -> Jaxpr:
-    moving, repeated = dependents(jaxpr, (True,) * len(jaxpr.invars)), _repeated_axes(jaxpr)
+def distributed(jaxpr: Jaxpr, inputs: Mask) -> Jaxpr:
+    """`inputs` are those that move."""
+    moving, repeated = dependents(jaxpr, inputs), _repeated_axes(jaxpr)
     makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
 
     def is_layer(eqn: Eqn) -> bool:

@@ -12,6 +12,7 @@ from jax.extend import source_info_util
 
 from prim.core.arguments import Point
 from prim.graph import jaxprs, tracing
+from prim.graph.bodies import source_of
 from prim.graph.caching import run_compiled
 from prim.graph.compat import Settings
 from prim.graph.equations import name_of
@@ -59,12 +60,15 @@ def expanded(
         try:
             return run(is_reversed=True)
         except Exception as error:
-            where = source_info_util.summarize(failure.eqn.source_info)
+            eqn = failure.eqn
+            called = f"{name_of(eqn)} at {source_info_util.summarize(eqn.source_info)}"
+            culprit = source.func_src_info if (source := source_of(eqn)) else called
             cause = next(iter(str(error).splitlines()), type(error).__name__)
             raise NotImplementedError(
-                f"{name}: {name_of(failure.eqn)} at {where} cannot be differentiated this often, "
-                f"by Taylor mode or by nested jax.grad. JAX says: {cause} Give it a jax.custom_jvp "
-                "rule that can itself be differentiated; for diffrax, pass adjoint=ForwardMode()."
+                f"{name}: {point.name} cannot be differentiated this often, by Taylor mode or by "
+                f"nested jax.grad, because of {culprit}. JAX says: {cause} Give that function a "
+                "jax.custom_jvp rule that can itself be differentiated. For diffrax, pass "
+                "adjoint=diffrax.ForwardMode()."
             ) from error
 
 

@@ -15,7 +15,7 @@ from prim.core.series import Line, Series, Tangents, has_pole, is_control, opens
 from prim.graph import autodiff, bodies, jaxprs, walker
 from prim.graph.bodies import form_of
 from prim.graph.constants import Constants
-from prim.graph.dataflow import shape_of, uses_references
+from prim.graph.dataflow import among, dependents, shape_of, uses_references
 from prim.graph.equations import calculus_of, is_regular, scope_for_derivatives, traits_of
 from prim.graph.ties import is_entrywise
 from prim.graph.traits import Calculus, Form
@@ -55,7 +55,8 @@ class Interpreter:
     def run(self, jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
         """The results, as jets or as arrays."""
         jaxpr = walker.opened(jaxpr, opens)
-        jaxpr = distributed(jaxpr) if self.space.is_stacked else jaxpr
+        if self.space.is_stacked:
+            jaxpr = distributed(jaxpr, tuple(isinstance(x, Jet) for x in args))
         scope = _Scope(self, Constants(jaxpr))
         outs = jaxprs.evaluate(jaxpr, args, jaxprs.keeping_sources(scope.apply))
         return list(map(scope.jet, outs))
@@ -116,6 +117,8 @@ class _Scope:
         if calculus_of(eqn) is Calculus.UNKNOWN:
             self.interpreter.log_fallback(eqn)
         try:
+            if not autodiff.has_forward_mode(eqn):
+                self._require_no_solver(eqn, xs)
             with scope_for_derivatives(eqn):
                 return self._chained(eqn, xs) or self._on_jets(eqn, list(map(self.jet, xs)))
         except Exception as error:
@@ -123,6 +126,19 @@ class _Scope:
             if is_foreign and not isinstance(error, MemoryError):
                 raise NoSeries(eqn) from error
             raise
+
+    def _require_no_solver(self, eqn: Eqn, xs: Values) -> None:
+        """A backward pass that runs a solver, as `odeint`'s does, is not transposed reliably."""
+        live = tuple(isinstance(x, (Jet, Chain)) for x in xs)
+        rule = self.interpreter.tangents.of(eqn, live).jaxpr
+        linear = dependents(rule, tuple(i >= len(xs) for i in range(len(rule.invars))))
+        for step in rule.eqns:
+            inner = (e for body in bodies.bodies_of(step) for e in walker.equations(body))
+            is_solver = step.primitive is not lax.linear_solve_p and any(
+                form_of(e) is Form.WHILE for e in inner
+            )
+            if is_solver and any(among(step.invars, linear)):
+                raise NotImplementedError("its backward pass runs a solver")
 
     def jet(self, x: Value) -> Value:
         if not isinstance(x, Chain):

@@ -17,7 +17,8 @@ rng = np.random.default_rng(0)
 flat = lambda tree: ravel_pytree(tree)[0]
 close = lambda a, b: np.testing.assert_allclose(flat(a), flat(b), rtol=1e-9, atol=1e-11)
 TREE = {"a": rng.normal(size=(2, 3)), "b": (0.3, rng.normal(size=2))}
-X, unravel = ravel_pytree(TREE)
+X = np.r_[TREE["a"].ravel(), TREE["b"][0], TREE["b"][1]]
+unravel = lambda x: {"a": x[:6].reshape(2, 3), "b": (x[6], x[7:])}
 
 
 def energy(scale, p):
@@ -69,10 +70,8 @@ def test_a_weighted_biharmonic(size):
 def test_divergence():
     field = lambda p: jax.tree.map(lambda x: jnp.sin(x) * p["b"][0] + x * p["a"].sum(), p)
     close(prim.divergence(field)(TREE), np.trace(jax.jacfwd(lambda x: flat(field(unravel(x))))(X)))
-    for pack in (tuple, jnp.array):
-        assert (
-            prim.divergence(lambda t, x, y: pack([t * x, y**2]), argnums=(1, 2))(2, 1.0, 3.0) == 8
-        )
+    for field in (lambda t, x, y: (t * x, y**2), lambda t, x, y: jnp.array([t * x, y**2])):
+        assert prim.divergence(field, argnums=(1, 2))(2, 1.0, 3.0) == 8
 
 
 @pytest.mark.parametrize("scaled", [True, False])

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 N, DRAWS = 22, 20_000
 rng = np.random.default_rng(0)
 K, MATRIX = rng.normal(size=N), rng.normal(size=(N, N)) + 3 * np.eye(N)
-SOME = np.where(np.arange(N) % 4, MATRIX[0], 0)
+SOME = np.where(np.arange(N) % 4, MATRIX[0] + 1, 0)
 wave = lambda x: jnp.exp(K @ x)
 
 
