@@ -17,6 +17,7 @@ from composite_rules import (
     indexing,
     linalg,
     losses,
+    matrix_functions,
     normalization,
     norms,
     pooling,

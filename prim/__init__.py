@@ -33,6 +33,7 @@ __all__ = [
     *"decompose derivative derivatives_up_to explain gradients laplacian make_program op".split(),
     *"partials registry rewrite value_grad_laplacian with_bounds_checks".split(),
     *"derivative_tensor divergence hessian hessian_diagonal jacobian jet".split(),
+    "spectral_map",
 ]
 
 __version__ = "0.1.0"

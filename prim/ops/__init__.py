@@ -13,6 +13,7 @@ from prim.ops.gathering import *
 from prim.ops.indexing import *
 from prim.ops.linalg import *
 from prim.ops.losses import *
+from prim.ops.matrix_functions import *
 from prim.ops.normalization import *
 from prim.ops.norms import *
 from prim.ops.pooling import *

@@ -1,0 +1,145 @@
+"""A user's scalar function as an op's attribute, with its derivatives and its rounding error."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from prim.graph import autodiff, compat, jaxprs, walker
+from prim.graph.dataflow import is_constant, is_inexact
+from prim.graph.types import Array, Atom, Aval, Eqn, Jaxpr, Literal, Value, Values, Var
+from prim.graph.values import add_all
+
+Parameters = tuple[Array, ...]
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """f(x, *parameters). Two that compute alike are equal, so a new lambda is not compiled anew."""
+
+    jaxpr: Jaxpr = field(compare=False, repr=False)
+    steps: Hashable = field(repr=False)
+
+    def __call__(self, x: Array, parameters: Parameters) -> Array:
+        """f at each entry of x."""
+        each = lambda x: jaxprs.evaluate(self.jaxpr, [x, *parameters])[0]
+        return jax.vmap(each)(x.ravel()).reshape(x.shape)
+
+    def noise(self, x: Array, parameters: Parameters) -> Array:
+        """A running bound on f's rounding error at each entry of a vector x, in units of eps.
+
+        `exp(x) - 1` near 0 is far less accurate than its size suggests.
+        """
+        return jax.vmap(lambda x: _noise(self.jaxpr, x, parameters))(x)
+
+
+def staged(f: Callable[..., Value], *avals: Aval) -> tuple[Scalar, Parameters]:
+    """f with the arrays that it closes over as its last parameters, and those arrays."""
+    jaxpr = walker.opened(jax.make_jaxpr(f)(*avals))
+    inputs = [*jaxpr.invars, *jaxpr.constvars]
+    places = {var: i for i, var in enumerate(inputs)}
+    same: dict[Var, Var] = {}
+    steps: dict[Hashable, Eqn] = {}
+    rename = lambda atoms: [a if isinstance(a, Literal) else same.get(a, a) for a in atoms]
+
+    def name(atom: Atom) -> Hashable:
+        is_literal = isinstance(atom, Literal)
+        return (atom.aval, np.asarray(atom.val).tobytes()) if is_literal else places[atom]
+
+    for eqn in jaxpr.eqns:  # with repeated equations merged, derivatives grow slowly with the order
+        eqn = eqn.replace(invars=rename(eqn.invars))
+        first = steps.setdefault((jaxprs.identity(eqn), *map(name, eqn.invars)), eqn)
+        for var, earlier in zip(eqn.outvars, first.outvars):
+            same[var], places[var] = earlier, len(places)
+    outs = rename(jaxpr.outvars)
+    body = compat.build_jaxpr(jaxpr, {}, inputs, outs, list(steps.values()))
+    return Scalar(body, (*body.in_avals, *steps, *map(name, outs))), tuple(jaxpr.consts)
+
+
+def _moved(f: Scalar, place: int, xs: Sequence[Value], tangent: Value) -> Value:
+    def apply(eqn: Eqn, pairs: Values) -> Values:
+        values, tangents = zip(*map(_pair, pairs)) if pairs else ((), ())
+        return list(zip(*_pushed(eqn, values, tangents)))
+
+    pairs = [(x, tangent if i == place else None) for i, x in enumerate(xs)]
+    y, slope = _pair(jaxprs.evaluate(f.jaxpr, pairs, apply)[0])
+    return jnp.zeros_like(y) if slope is None else slope
+
+
+def _pair(x: Value) -> tuple[Value, Value]:
+    return x if isinstance(x, tuple) else (x, None)
+
+
+def _pushed(eqn: Eqn, xs: Sequence[Value], tangents: Sequence[Value]) -> tuple[Values, Values]:
+    """An equation's results and their tangents, even if it has only a backward rule."""
+    outs, live = jaxprs.bind(eqn, xs), tuple(t is not None for t in tangents)
+    if not any(live) or is_constant(eqn) or not any(is_inexact(v.aval) for v in eqn.outvars):
+        return outs, [None] * len(outs)
+    return outs, _tangent_map(_Step(eqn), live)(*xs, *tangents)
+
+
+class _Step:
+    """An equation as a key."""
+
+    def __init__(self, eqn: Eqn) -> None:
+        self.eqn, self.key = eqn, (jaxprs.identity(eqn), *(atom.aval for atom in eqn.invars))
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Step) and other.key == self.key
+
+
+@lru_cache(maxsize=1024)
+def _tangent_map(step: _Step, live: tuple[bool, ...]) -> Callable[..., Values]:
+    return autodiff.tangent_map(step.eqn, live)
+
+
+def _closed(f: Callable[..., Value], avals: Sequence[Aval]) -> Scalar:
+    """`staged`, for a function whose only constants are those of some derivative rule."""
+    found, constants = staged(f, *avals)
+    body, n = found.jaxpr, len(avals)
+    bound = dict(zip(body.invars[n:], constants))
+    body = compat.build_jaxpr(body, bound, body.invars[:n], body.outvars, body.eqns)
+    return Scalar(body, (found.steps, *map(jaxprs.Same, constants)))
+
+
+@lru_cache(maxsize=512)
+def derivative(f: Scalar, order: int = 1) -> Scalar:
+    """In x."""
+    if order != 1:
+        return derivative(derivative(f, order - 1)) if order else f
+    return _closed(lambda *xs: _moved(f, 0, xs, jnp.ones_like(xs[0])), f.jaxpr.in_avals)
+
+
+@lru_cache(maxsize=512)
+def along(f: Scalar, index: int) -> Scalar:
+    """The derivative in one parameter, along a direction that is one more parameter."""
+    avals = [*f.jaxpr.in_avals, f.jaxpr.in_avals[index + 1]]
+    return _closed(lambda *xs: _moved(f, index + 1, xs[:-1], xs[-1]), avals)
+
+
+def _noise(jaxpr: Jaxpr, x: Array, parameters: Parameters) -> Array:
+    """Each step rounds its result, and passes on each operand's error times the slope's size."""
+
+    def apply(eqn: Eqn, pairs: Values) -> Values:
+        xs, errors = zip(*map(_pair, pairs)) if pairs else ((), ())
+        outs, terms = jaxprs.bind(eqn, xs), []
+        for i in (i for i, error in enumerate(errors) if error is not None):
+            seeds = [None] * len(xs)
+            seeds[i] = lax.convert_element_type(errors[i], eqn.invars[i].aval.dtype)
+            terms.append(_pushed(eqn, xs, seeds)[1])
+        return list(map(partial(_with_error, terms), outs, range(len(outs))))
+
+    y, error = _pair(jaxprs.evaluate(jaxpr, [(x, jnp.abs(x)), *parameters], apply)[0])
+    return jnp.abs(y) if error is None else jnp.where(jnp.isfinite(error), error, jnp.abs(y))
+
+
+def _with_error(terms: Sequence[Values], out: Value, i: int) -> tuple[Value, Value]:
+    passed = [term[i] for term in terms if term[i] is not None]
+    return out, add_all(map(lax.abs, [out, *passed])) if passed else None

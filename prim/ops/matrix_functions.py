@@ -1,0 +1,190 @@
+"""Functions of a matrix that are smooth where its eigenvalues or singular values repeat.
+
+As in `factorizations.py`, a private op takes a matrix with its decomposition, which is a constant.
+The op's rule in the matrix accounts for both.
+"""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from prim.core.errors import describe
+from prim.core.op import builtin
+from prim.graph.values import add_all
+from prim.ops._divided import Table, expanded, table_of
+from prim.ops._matrices import adjoint, hermitian_part, matrices, product
+from prim.ops._precision import as_dtype, rounded
+from prim.ops._scalar import Parameters, Scalar, along, staged
+
+__all__ = ["polar", "spectral_map"]
+
+Basis = tuple[Array, Array]  # eigenvalues, and the eigenvectors as columns
+Directions = tuple[Array, ...]
+
+
+@builtin(wrt=())
+def _diagonalize(a: Array) -> Basis:
+    vectors, values = lax.linalg.eigh(a, symmetrize_input=False)
+    return values, vectors
+
+
+def _paths(vectors: Array, directions: Directions, dtype: jnp.dtype) -> Array:
+    """`e[i, j] * e'[j, k] * ...` in the eigenvectors' basis, summed over the directions' orders."""
+    v = vectors.astype(dtype)
+    steps = [product(adjoint(v), e.astype(dtype), v) for e in directions]
+    paths = {(i,): step for i, step in enumerate(steps)}
+    for size in range(2, len(steps) + 1):
+        for chosen in itertools.combinations(range(len(steps)), size):
+            without = lambda i, chosen=chosen: paths[tuple(j for j in chosen if j != i)]
+            paths[chosen] = add_all(
+                without(i)[..., None] * lax.expand_dims(steps[i], range(size - 1)) for i in chosen
+            )
+    return paths[tuple(range(len(steps)))]
+
+
+def _in_basis(vectors: Array, directions: Directions, table: Table, dtype: jnp.dtype) -> Array:
+    """Daleckii and Krein's formula: each path is weighted by the divided difference along it."""
+    order = len(directions)
+    weights = expanded(table, len(vectors), order).astype(dtype)
+    return jnp.sum(weights * _paths(vectors, directions, dtype), tuple(range(1, order)))
+
+
+def _common_dtype(*xs: Array) -> jnp.dtype:
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*xs)
+
+
+@builtin(wrt=("a", "parameters", "directions"), attrs="f")
+def _frechet(
+    f: Scalar, a: Array, basis: Basis, parameters: Parameters, directions: Directions, table: Table
+) -> Array:
+    """f of one matrix, differentiated along each of the directions. `table` is of that order."""
+    dtype = _common_dtype(basis[1], table[0], *directions)
+    v = basis[1].astype(dtype)
+    if not directions:
+        return product(v * table[0].astype(dtype), adjoint(v))
+    return product(v, _in_basis(v, directions, table, dtype), adjoint(v))
+
+
+@builtin(wrt=("a", "parameters", "directions"), attrs=("f", "index"))
+def _sensitivity(
+    f: Scalar, a: Array, basis: Basis, parameters: Parameters, directions: Directions, index: int
+) -> Array:
+    """The gradient in one parameter of `trace(directions[0] @ _frechet(the other directions))`.
+
+    Each entry of the parameter has its own table, since what is close differs between them.
+    """
+    (w, v), (first, *others), like = basis, directions, parameters[index]
+    dtype = _common_dtype(v, f.jaxpr.out_avals[0].dtype, *directions)
+    closing = _paths(v, (first,), dtype).T
+
+    def entry(unit: complex, place: Array) -> Array:
+        seed = (jnp.arange(like.size) == place).reshape(like.shape).astype(like.dtype) * unit
+        table = table_of(along(f, index), (*parameters, seed), w, len(others))
+        if not others:
+            return jnp.sum(jnp.diagonal(closing) * table[0].astype(dtype)).real
+        return jnp.sum(closing * _in_basis(v, tuple(others), table, dtype)).real
+
+    def slopes(unit: complex) -> Array:
+        each, places = partial(entry, unit), jnp.arange(like.size)
+        found = each(places[0]) if like.size == 1 else lax.map(each, places)
+        return found.reshape(like.shape).astype(like.dtype)
+
+    return slopes(1) - 1j * slopes(1j) if jnp.iscomplexobj(like) else slopes(1)
+
+
+@builtin(wrt=("a", "parameters"), attrs="f")
+def _trace(f: Scalar, a: Array, basis: Basis, parameters: Parameters) -> Array:
+    """The sum of f over the eigenvalues of one matrix."""
+    return jnp.sum(f(basis[0], parameters))
+
+
+def spectral_map(f: Callable[[Array], Array], a: Array) -> Array:
+    """`V @ diag(f(w)) @ V.conj().T`, where w and V are the eigenvalues and eigenvectors of a.
+
+    Its derivatives of every order are right where eigenvalues repeat or nearly repeat.
+
+    Args:
+        f: maps a real scalar to a real or complex one, and is smooth at the eigenvalues. It may
+            close over values that are being differentiated.
+        a: symmetric or Hermitian, of shape `(..., n, n)`. Of any other, the Hermitian part is used.
+
+    >>> import jax, jax.numpy as jnp, prim
+    >>> print(jax.grad(lambda a: prim.spectral_map(jnp.sqrt, a)[0, 0])(jnp.eye(2)))
+    [[0.5 0. ]
+     [0.  0. ]]
+    """
+    if not callable(f):
+        raise TypeError(f"spectral_map: f is {describe(f)}. Give the function first, then a.")
+    given = jnp.asarray(a)
+    a = matrices("spectral_map", "a", given, square=True)
+
+    def checked(x: Array) -> Array:
+        y = f(x)
+        if not jnp.isscalar(y) or isinstance(y, str):
+            raise TypeError(
+                f"spectral_map: f returned {describe(y)} for one eigenvalue. Return a scalar."
+            )
+        return jnp.asarray(y).astype(_common_dtype(x, y))
+
+    like = jax.typeof(a).update(shape=(), dtype=jnp.finfo(a.dtype).dtype, weak_type=False)
+    out = _spectral_map(*staged(checked, like), a)
+    return rounded(out, given) if out.dtype == a.dtype else out
+
+
+@partial(jax.jit, static_argnums=0, inline=True)
+def _spectral_map(f: Scalar, parameters: Parameters, a: Array) -> Array:
+    def each(a: Array) -> Array:
+        basis = _diagonalize(a)
+        return _frechet(f, a, basis, parameters, (), table_of(f, parameters, basis[0], 0))
+
+    if a.size == 0:
+        return as_dtype(a, _common_dtype(a, f.jaxpr.out_avals[0].dtype))
+    return jnp.vectorize(each, signature="(n,n)->(n,n)")(hermitian_part(a))
+
+
+@builtin(wrt=())
+def _singular_basis(a: Array) -> tuple[Array, Basis]:
+    u, values, vh = jnp.linalg.svd(a, full_matrices=False)
+    return u, (values, adjoint(vh))
+
+
+@builtin(wrt="a")
+def _isometry(a: Array, left: Array, basis: Basis) -> Array:
+    """The polar factor u of a matrix that is square or tall. `basis` is that of the factor p."""
+    return product(left, adjoint(basis[1]))
+
+
+@builtin(wrt=("p", "c"))
+def _spin(p: Array, basis: Basis, c: Array) -> Array:
+    """The skew-Hermitian x for which `p @ x + x @ p == c - c.conj().T`.
+
+    It divides by sums of singular values, never by their differences. A real x has no diagonal in
+    any basis, so one singular value may be as small as it likes.
+    """
+    values, v = basis
+    c, sums = product(adjoint(v), c, v), values[..., :, None] + values[..., None, :]
+    if jnp.iscomplexobj(c):
+        return product(v, (c - adjoint(c)) / sums.astype(c.dtype), adjoint(v))
+    return product(v, (c - c.mT) / jnp.where(jnp.eye(c.shape[-1], dtype=bool), jnp.inf, sums), v.mT)
+
+
+@builtin(kind="composite")
+def polar(a: Array) -> tuple[Array, Array]:
+    """The pair `u, p` with `a == u @ p`, as `scipy.linalg.polar`, for a of shape `(..., m, n)`.
+
+    u has a's shape and orthonormal columns, or rows if there are fewer. p is Hermitian and positive
+    semidefinite. Derivatives of every order are right at repeated singular values, if a has full rank.
+
+    >>> import prim
+    >>> print(*prim.polar([[-2.0]]))
+    [[-1.]] [[2.]]
+    """
+    x = matrices("polar", "a", a)
+    turn = adjoint if x.shape[-2] < x.shape[-1] else lambda x: x
+    u = turn(_isometry(turn(x), *_singular_basis(turn(x))))
+    return rounded(u, a), rounded(hermitian_part(product(adjoint(u), x)), a)
