@@ -10,6 +10,7 @@ from prim.ops.linalg import (
     addmm,
     baddbmm,
     bmm,
+    cross,
     dot,
     einsum,
     kron,
@@ -122,6 +123,30 @@ def dot_double_grad(
         through(lambda dx: _scaled_rows(out_grad, dx), grad_x_grad),
         total(
             through(lambda dx: dot(dx, y), grad_x_grad), through(lambda dy: dot(x, dy), grad_y_grad)
+        ),
+    )
+
+
+@cross.grad
+def cross_grad(x: Array, y: Array, out_grad: Array, axis: int | None) -> tuple[Array, Array]:
+    return cross(y, out_grad, axis), cross(out_grad, x, axis)
+
+
+@cross.double_grad
+def cross_double_grad(
+    x: Array,
+    y: Array,
+    out_grad: Array,
+    grad_x_grad: Cotangent,
+    grad_y_grad: Cotangent,
+    axis: int | None,
+) -> tuple[Cotangent, ...]:
+    return (
+        through(lambda dy: cross(dy, out_grad, axis), grad_y_grad),
+        through(lambda dx: cross(out_grad, dx, axis), grad_x_grad),
+        total(
+            through(lambda dx: cross(dx, y, axis), grad_x_grad),
+            through(lambda dy: cross(x, dy, axis), grad_y_grad),
         ),
     )
 

@@ -31,9 +31,8 @@ __all__ = [
     *sorted(_our_ops()),
     *"Explanation Op Program Report RuleError append_backward batch_mean biharmonic check".split(),
     *"decompose derivative derivatives_up_to explain gradients laplacian make_program op".split(),
-    *"partials registry rewrite value_grad_laplacian with_bounds_checks".split(),
+    *"partials registry rewrite spectral_map value_grad_laplacian with_bounds_checks".split(),
     *"derivative_tensor divergence hessian hessian_diagonal jacobian jet".split(),
-    "spectral_map",
 ]
 
 __version__ = "0.1.0"

@@ -14,6 +14,7 @@ def cases(rng):
         "matmul": (prim.matmul, jnp.matmul, draw((16, 64, 256), (256, 128))),
         "bmm": (prim.bmm, jnp.matmul, draw(*batches)),
         "dot": (prim.dot, jnp.vecdot, draw((1024, 256), (1024, 256))),
+        "cross": (prim.cross, jnp.cross, draw((65536, 3), (65536, 3))),
         "kron": (prim.kron, jnp.kron, draw((32, 16), (16, 32))),
         "addmm": (prim.addmm, plus_product, draw((256,), (512, 256), (256, 256))),
         "baddbmm": (prim.baddbmm, plus_product, draw(batches[0], *batches)),

@@ -15,8 +15,8 @@ _DISCARDED = "If a where, an index or a mask discards that entry, prim.rewrite(f
 _REMEDIES = {
     Singular.REPEATED: (
         "It has repeated eigenvalues or singular values, where the vectors have no derivative.",
-        _DISCARDED,
-        "use traces and determinants of the matrix, or split the values with a small perturbation.",
+        f"{_DISCARDED} So it does for a sum of a function over the eigenvalues.",
+        "use prim.spectral_map(f, a) for V f(w) V', and prim.polar(a) for U V'.",
     ),
     Singular.DETERMINANT: (
         "The matrix is singular.",

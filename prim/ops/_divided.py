@@ -27,8 +27,6 @@ Table = tuple[Array, Array]  # the differences of one order, and bounds on their
 _DOUBT = 256
 
 
-
-
 def _rank(indices: list[Value]) -> Value:
     """An ascending tuple's place in its table: the sum of C(i_m + m, m + 1)."""
     place = 0

@@ -37,3 +37,13 @@ def matrices(op: str, name: str, x: Array, square: bool = False) -> Array:
             f"(..., {rows}, n)."
         )
     return wide(x)
+
+
+def lower_half(x: Array) -> Array:
+    """The lower triangle, with half the diagonal."""
+    n = x.shape[-1]
+    return jnp.where(jnp.tri(n, k=-1, dtype=bool), x, jnp.where(jnp.eye(n, dtype=bool), x / 2, 0))
+
+
+def plus_adjoint(x: Array) -> Array:
+    return x + adjoint(x)

@@ -7,10 +7,10 @@ from jax import Array, lax
 
 from prim.core.op import builtin
 from prim.core.results import broadcasts
-from prim.ops._arguments import Shape, common_shape
+from prim.ops._arguments import Shape, common_shape, one_axis
 from prim.ops.arithmetic import multiply
 
-__all__ = ["addmm", "baddbmm", "bmm", "dot", "einsum", "kron", "linear", "matmul"]
+__all__ = ["addmm", "baddbmm", "bmm", "cross", "dot", "einsum", "kron", "linear", "matmul"]
 
 Dimensions = tuple[tuple[Shape, Shape], tuple[Shape, Shape]]  # as in lax.dot_general
 
@@ -76,6 +76,29 @@ def dot(x: Array, y: Array) -> Array:
             "batches of vectors, of one shape. Use prim.matmul for a matrix product."
         )
     return jnp.einsum("...i,...i", x, y) if x.ndim else x * y
+
+
+@builtin(wrt=("x", "y"), attrs="axis", kind="bilinear")
+def cross(x: Array, y: Array, axis: int | None = 9) -> Array:
+    """The cross product along an axis of size 3, of two arrays of one shape.
+
+    As in Paddle, an `axis` of 9 or None means the first axis of that size.
+
+    >>> import prim
+    >>> print(prim.cross([1.0, 0.0, 0.0], [0.0, 2.0, 0.0]))
+    [0. 0. 2.]
+    """
+    if axis in (9, None):
+        along = x.shape.index(3) if 3 in x.shape else None
+    else:
+        along = one_axis("cross", axis, x.ndim)
+    if x.shape != y.shape or along is None or x.shape[along] != 3:
+        raise ValueError(
+            f"cross: x has shape {x.shape}, y has shape {y.shape} and axis is {axis}. Give two "
+            "arrays of one shape, and an axis of size 3."
+        )
+    a, b = ([lax.slice_in_dim(v, i, i + 1, axis=along) for i in range(3)] for v in (x, y))
+    return jnp.concatenate([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], along)
 
 
 @builtin(kind="composite")

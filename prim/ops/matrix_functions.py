@@ -178,7 +178,8 @@ def polar(a: Array) -> tuple[Array, Array]:
     """The pair `u, p` with `a == u @ p`, as `scipy.linalg.polar`, for a of shape `(..., m, n)`.
 
     u has a's shape and orthonormal columns, or rows if there are fewer. p is Hermitian and positive
-    semidefinite. Derivatives of every order are right at repeated singular values, if a has full rank.
+    semidefinite. If a has full rank, derivatives of every order are right at repeated singular
+    values.
 
     >>> import prim
     >>> print(*prim.polar([[-2.0]]))

@@ -16,6 +16,7 @@ from prim.graph.types import Eqn, Jaxpr, Value, Values
 from prim.rewriting import equivalents, identities
 from prim.rewriting.regions import is_region
 from prim.rewriting.shields import shielded
+from prim.rewriting.spectra import with_traces
 from prim.rewriting.stand_in import standing_in
 
 # The name scope of a rewritten function's equations, by which `explain` knows them.
@@ -45,7 +46,7 @@ def _run_rewritten(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
 
 
 def _substitute(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
-    jaxpr = walker.opened(jaxpr, _opens)
+    jaxpr = with_traces(walker.opened(jaxpr, _opens), rewritten)
     smooth, around = smooth_variables(jaxpr, (True,) * len(args)), Surroundings(jaxpr, args)
 
     def replace(eqn: Eqn, xs: Values) -> Values:

@@ -18,4 +18,5 @@ SAMPLES = {
     "einsum": [
         sample("...ij,jkk,j->...ki", draw.normal(2, 2, 3), draw.normal(3, 2, 2), draw.normal(3))
     ],
+    "cross": [sample(draw.normal(2, 3, 2), draw.normal(2, 3, 2))],
 }
