@@ -36,16 +36,11 @@ def dominant(p: Array) -> Array:
     return jnp.zeros_like(p) if jnp.iscomplexobj(p) else jnp.floor(p + 0.25)
 
 
-def from_dominant(p: Array, v: Array, axes: Shape) -> Array:
-    """v, less its dominant entry.
-
-    Softmax ignores a shift, and after this one the dominant probability only ever multiplies 0.
-    """
-    top = dominant(p)
-    return (1 - top) * (v - jnp.sum(top * v, axes, keepdims=True))
-
-
 def less_mean(p: Array, v: Array, axes: Shape) -> Array:
-    """v, less its mean under the probabilities p."""
-    v = from_dominant(p, v, axes)
-    return v - jnp.sum(p * v, axes, keepdims=True)
+    """v, less its mean under the probabilities p.
+
+    Where one probability is 1 - d, that entry cancels to about d. The first pass leaves an error
+    no larger than that, even if d is far below the rounding unit, and the second takes it off.
+    """
+    v = v - inner(p, v, axes)
+    return v - inner(p, v, axes)

@@ -4,26 +4,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from composite_rules._kinds import decomposed_rules
-from composite_rules._reducing import (
-    dominant,
-    less_mean,
-)
+from composite_rules._reducing import less_mean
 from prim.ops.classification import _padded, _picked, _surprisal, cross_entropy
-from prim.ops.probabilities import softmax
+from prim.ops.probabilities import _peak_and_others, softmax
 
 
 @_surprisal.grad
 def _surprisal_grad(x: Array, index: Array, counted: Array, out_grad: Array, axis: int) -> Array:
-    """The probabilities, less 1 at the label. A dominant one's deficit is the sum of the others."""
-    p = softmax(_padded(x, counted), axis)
-    own, others = _picked(p, index, axis), jnp.sum(p - p * dominant(p), axis, keepdims=True)
-    at_label = out_grad * jnp.where(dominant(own) > 0, -others, own - 1)
-    # jnp.put_along_axis would do, but it refuses symbolic sizes.
-    places = tuple(
-        index if a == axis else lax.broadcasted_iota(index.dtype, index.shape, a)
-        for a in range(x.ndim)
-    )
-    return (out_grad * p).at[places].set(at_label, mode="promise_in_bounds", unique_indices=True)
+    """The probabilities, less 1 at the label. A lone peak's deficit is the sum of the others."""
+    _, e, total, others = _peak_and_others(_padded(x, counted), (axis,))
+    own = _picked(e, index, axis)
+    deficit = jnp.where(own == 1, others, total - own)
+    is_label = lax.broadcasted_iota(index.dtype, x.shape, axis) == index
+    return jnp.where(is_label, -deficit, e) * (out_grad / total)
 
 
 @_surprisal.double_grad

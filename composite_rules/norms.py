@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from composite_rules._kinds import Cotangent, total
 from composite_rules._reducing import (
@@ -77,6 +77,19 @@ def _slope(x: Array, out: Array, p: float, axes: Shape, keepdim: bool) -> Array:
     return _norm_slope(x, with_axes(out, axes, keepdim), p, axes)
 
 
+def _is_long(shape: Shape, axes: Shape) -> bool:
+    """Whether a dominant entry is rare enough to look for one before guarding against it."""
+    size = math.prod(shape[a] for a in axes)
+    return isinstance(size, int) and size >= 32
+
+
+def _is_ordinary(x: Array, length: Array, axes: Shape) -> Array:
+    """Whether no entry dominates its vector, and no length is near the ends of the float range."""
+    x, length, least = *lax.stop_gradient((x, length)), float(jnp.finfo(x.dtype).tiny) ** 0.125
+    is_spread = jnp.max(jnp.abs(x), axes, keepdims=True) < 0.86 * length
+    return jnp.all(is_spread & (length > least) & (length < 1 / least))
+
+
 @norm.grad
 def norm_grad(x: Array, out: Array, out_grad: Array, p: Any, axis: Any, keepdim: bool) -> Cotangent:
     p, axes = exponent(p), axes_of(axis, x.shape)
@@ -92,15 +105,29 @@ def norm_double_grad(
     x, v, p, axes = summable(x), summable(grad_x_grad), exponent(p), axes_of(axis, x.shape)
     if p == 0 or x.size == 0:
         return None, None, None
-    slope, g = _slope(x, out, p, axes, keepdim), with_axes(out_grad, axes, keepdim)
+    g = with_axes(out_grad, axes, keepdim)
     if p == 1 or math.isinf(p):
         # Only the phase of a complex entry moves.
-        weight = g if p == 1 else g * jnp.abs(slope)
-        x_grad = _phased_power_grad(x, weight * v, 0.0, -1)
+        slope = _slope(x, out, p, axes, keepdim)
+        x_grad = _phased_power_grad(x, (g if p == 1 else g * jnp.abs(slope)) * v, 0.0, -1)
+        return x_grad, None, inner(slope, v, axes).reshape(out.shape)
+    length = out if out.dtype == x.real.dtype else norm(x, p, axes, keepdim)
+    length = with_axes(length, axes, keepdim)
+
+    def guarded() -> tuple[Array, Array]:
+        slope = _norm_slope(x, length, p, axes)
+        return g * _norm_slope_grad(x, length, slope, v, p, axes)[0], inner(slope, v, axes)
+
+    def plain() -> tuple[Array, Array]:
+        r = 1 / length
+        radial = inner(x * r, v, axes)
+        return g * ((v - x * (radial * r)) * r), radial
+
+    if p == 2 and not jnp.iscomplexobj(x) and _is_long(x.shape, axes):
+        x_grad, radial = lax.cond(_is_ordinary(x, length, axes), plain, guarded)
     else:
-        length = out if out.dtype == x.real.dtype else norm(x, p, axes, keepdim)
-        x_grad = g * _norm_slope_grad(x, with_axes(length, axes, keepdim), slope, v, p, axes)[0]
-    return x_grad, None, inner(slope, v, axes).reshape(out.shape)
+        x_grad, radial = guarded()
+    return x_grad, None, radial.reshape(out.shape)
 
 
 @_centered.grad
@@ -141,17 +168,22 @@ def var_double_grad(
     )
 
 
+def _across(direction: Array, v: Array, axes: Shape) -> tuple[Array, Array]:
+    """v, less its parts along the constants and along the direction, and the size of the latter.
+
+    With an outlier in x little may be left but rounding errors, which a second pass removes.
+    """
+    parts = []
+    for _ in range(2):
+        parts.append(inner(direction, v, axes).real)
+        v = v - jnp.mean(v, axes, keepdims=True) - direction.conj() * parts[-1]
+    return v.conj(), parts[0] + parts[1]
+
+
 @_direction.grad
 def _direction_grad(length: Array, out: Array, out_grad: Array, axes: Shape) -> tuple[Array, None]:
-    """v, less its parts along the constants and along the direction, over the length.
-
-    With an outlier in x little may be left but rounding errors, which a second pass removes. This
-    is the whole derivative: `length` moves with x, so it gets nothing of its own.
-    """
-    v = _centered(out_grad, axes)
-    v = v - out.conj() * inner(out, v, axes).real
-    v = v - jnp.mean(v, axes, keepdims=True) - out.conj() * inner(out, v, axes).real
-    return v.conj() / length, None
+    """This is the whole derivative: `length` moves with x, so it gets nothing of its own."""
+    return _across(out, out_grad, axes)[0] / length, None
 
 
 def _spread(x: Array, out: Array, axes: Shape, unbiased: bool, keepdim: bool) -> tuple[Any, ...]:
@@ -183,8 +215,6 @@ def std_double_grad(
 ) -> tuple[Array, None, Array]:
     v, axes = summable(grad_x_grad), axes_of(axis, x.shape)
     length, root = _spread(x, out, axes, unbiased, keepdim)
-    direction = _direction(summable(x), length, axes)
-    x_grad = (
-        with_axes(out_grad / root, axes, keepdim) * _direction_grad(length, direction, v, axes)[0]
-    )
-    return x_grad, None, inner(direction, _centered(v, axes), axes).reshape(out.shape) / root
+    across, along = _across(_direction(summable(x), length, axes), v, axes)
+    x_grad = with_axes(out_grad / root, axes, keepdim) * (across / length)
+    return x_grad, None, along.reshape(out.shape) / root

@@ -5,14 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from composite_rules._reducing import (
-    axes_of,
-    dominant,
-    from_dominant,
-    inner,
-    less_mean,
-    with_axes,
-)
+from composite_rules._reducing import axes_of, inner, less_mean, with_axes
 from prim.ops._arguments import Shape
 from prim.ops._precision import summable, wide, widened
 from prim.ops.probabilities import _class_axes, _logits, _shares, log_softmax, logsumexp, softmax
@@ -30,10 +23,9 @@ def softmax_double_grad(
 ) -> tuple[Array, Array]:
     axes = _class_axes("softmax", axis, out.ndim)
     p, g = widened(out, out_grad)
-    v = grad_x_grad.astype(p.dtype)
-    mean = jnp.sum(p * v, axes, keepdims=True)
-    p_grad = v * less_mean(p, g, axes) - from_dominant(p, g, axes) * mean
-    return p_grad, p * less_mean(p, v, axes)
+    moved = less_mean(p, grad_x_grad.astype(p.dtype), axes)
+    # The first is right up to a shift, which softmax ignores. Its dominant entry is negligible.
+    return moved * (g - inner(p, g, axes)), p * moved
 
 
 def _probabilities(x: Array, axis: int, dtype: Any) -> tuple[Array, Shape]:
@@ -45,10 +37,9 @@ def _probabilities(x: Array, axis: int, dtype: Any) -> tuple[Array, Shape]:
 @log_softmax.grad
 def log_softmax_grad(x: Array, out_grad: Array, axis: int, dtype: Any = None) -> Array:
     p, axes = _probabilities(x, axis, dtype)
-    g, top = out_grad.astype(p.dtype), dominant(p)
-    # The result sums to 0, which gives its dominant entry without cancellation.
-    others = (1 - top) * (g - p * jnp.sum(g, axes, keepdims=True))
-    return others - top * jnp.sum(others, axes, keepdims=True)
+    g = out_grad.astype(p.dtype)
+    g = g - p * jnp.sum(g, axes, keepdims=True)
+    return g - p * jnp.sum(g, axes, keepdims=True)  # the transpose of `less_mean`
 
 
 @log_softmax.double_grad

@@ -31,6 +31,16 @@ def _below_peak(x: Array, axes: Shape) -> Array:
     return x - as_dtype(peak, x.dtype)
 
 
+def _peak_and_others(x: Array, axes: Shape) -> tuple[Array, Array, Array, Array]:
+    """x less its peak, the exponentials of that, their sum, and their sum without the peak's 1."""
+    z = _below_peak(x, axes)
+    e = jnp.exp(z)
+    total = jnp.sum(e, axes, keepdims=True)
+    # A lone peak's own 1 would round the other terms away, so they are summed without it.
+    others = jnp.sum(e - jnp.floor(e), axes, keepdims=True)
+    return z, e, total, jnp.where(jnp.round(total - others) == 1, others, total - 1)
+
+
 @builtin(wrt="x", attrs=("axis", "dtype"))
 def softmax(x: Array, axis: int = -1, dtype: Any = None) -> Array:
     """`exp(x) / sum(exp(x))` along `axis`, after x is cast to `dtype`.
@@ -55,15 +65,11 @@ def log_softmax(x: Array, axis: int = -1, dtype: Any = None) -> Array:
     -9.358e-14
     """
     x, axes = _logits("log_softmax", x, dtype), _class_axes("log_softmax", axis, x.ndim)
-    z = _below_peak(wide(x), axes)
-    e = jnp.exp(z)
-    total = jnp.sum(e, axes, keepdims=True)
-    if jnp.iscomplexobj(z):
-        return z - jnp.log(total)
-    # A lone peak's own 1 would round the other terms away, so they are summed without it.
-    others = jnp.sum(e - jnp.floor(e), axes, keepdims=True)
-    lone_peak = jnp.round(total - others) == 1
-    return rounded(z - jnp.log1p(jnp.where(lone_peak, others, total - 1)), x)
+    if jnp.iscomplexobj(x):
+        z = _below_peak(x, axes)
+        return z - jnp.log(jnp.sum(jnp.exp(z), axes, keepdims=True))
+    z, _, _, others = _peak_and_others(wide(x), axes)
+    return rounded(z - jnp.log1p(others), x)
 
 
 def _exponentials(x: Array, axes: Shape) -> tuple[Array, Array]:

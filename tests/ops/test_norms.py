@@ -74,3 +74,17 @@ def test_variance_corrections_and_integers():
 def test_errors(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@both_modes
+@pytest.mark.parametrize("length", [3, 40])
+def test_norm_keeps_its_curvature_with_and_without_a_dominant_entry(mode, length):
+    def curvatures(first, scale):
+        f = lambda t: prim.norm(scale * jnp.append(first + t, jnp.ones(length - 1))) / scale
+        return derivatives(mode, f, 3)(0.0)[1:]
+
+    curvatures, rest = jax.jit(curvatures), length - 1
+    for first, scale in (2.0, 1.0), (2.0, 1e-6), (30.0, 1.0), (1e7, 1.0):
+        square = first**2 + rest
+        expected = [rest / square**1.5, -3 * first * rest / square**2.5]
+        assert_allclose(curvatures(first, scale), expected, 1e-5)
