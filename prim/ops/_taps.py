@@ -64,9 +64,15 @@ def _packed(
 def resized(x: Array, each: list[Taps]) -> Array:
     """Along each axis in turn. Inner axes cost most, so they go when the array is smallest."""
     order = lambda taps: taps.axis if len(taps.sources) < taps.size else 2 * x.ndim - taps.axis
+    stored = lax.optimization_barrier  # or XLA would redo a step for each tap of the next
     for step, taps in enumerate(sorted(each, key=order)):
-        # XLA would fuse the steps, and redo the earlier one for each tap of the later.
-        x = taps(lax.optimization_barrier(x) if step and taps.sources.shape[1] > 2 else x)
+        if taps.sources.shape[1] <= 2:
+            x = taps(x)
+        elif taps.axis < x.ndim - 1:
+            x = taps(stored(x) if step else x)
+        else:  # whole rows are gathered much faster than single entries
+            x = stored(x) if step else x
+            x = stored(taps._replace(axis=x.ndim - 2)(stored(x.mT))).mT
     return x
 
 

@@ -1,7 +1,9 @@
 """Convolutions. As in Paddle, the kernel is not flipped."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -99,14 +101,21 @@ def _convolve_back(result: Array, kernel: Array, geometry: Geometry) -> Array:
 def _correlate(image: Array, result: Array, geometry: Geometry) -> Array:
     """A kernel: the image convolved with the result, with the batch in the channels' role."""
     images, kernels = map(_swapped, geometry.axes())
-    return lax.conv_general_dilated(
-        *_alike(image, result),
-        geometry.dilation,
-        geometry.margins(),
+    one_group = partial(
+        lax.conv_general_dilated,
+        window_strides=geometry.dilation,
+        padding=geometry.margins(),
         rhs_dilation=geometry.stride,
         dimension_numbers=lax.ConvDimensionNumbers(images, images, kernels),
-        batch_group_count=geometry.groups,
     )
+    groups, axis = geometry.groups, geometry.layout.channel
+    if groups == 1:
+        return one_group(*_alike(image, result))
+    # Mapping gives feature groups, which XLA runs many times faster on a CPU than batch groups.
+    split = lambda a: a.reshape(
+        *a.shape[:axis], groups, a.shape[axis] // groups, *a.shape[axis + 1 :]
+    )
+    return lax.collapse(jax.vmap(one_group, axis)(*map(split, _alike(image, result))), 0, 2)
 
 
 def _parsed(
@@ -261,9 +270,10 @@ def conv3d(
 ) -> Array:
     """`conv2d` along three axes, for x in "NCDHW" or "NDHWC".
 
-    >>> import jax.numpy as jnp, prim
-    >>> print(prim.conv3d(jnp.ones((1, 1, 2, 2, 3)), jnp.ones((1, 1, 2, 2, 2)), [0.5]))
-    [[[[[8.5 8.5]]]]]
+        >>> import jax
+    import jax.numpy as jnp, prim
+        >>> print(prim.conv3d(jnp.ones((1, 1, 2, 2, 3)), jnp.ones((1, 1, 2, 2, 2)), [0.5]))
+        [[[[[8.5 8.5]]]]]
     """
     return _convolution(3, x, weight, bias, stride, padding, dilation, groups, data_format)
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from prim.core.op import builtin
+from prim.graph.values import add_all
 from prim.ops._along_axis import with_size
 from prim.ops._arguments import Shape
 from prim.ops._precision import require_order, rounded, wide
@@ -76,6 +77,15 @@ def _reduced(x: Array, start: Any, combine: Any, windows: Sequence[Windows]) -> 
     return lax.reduce_window(x, np.array(start, x.dtype), combine, widths, strides, margins)
 
 
+def _totals(x: Array, windows: Sequence[Windows]) -> Array:
+    """Small windows are quicker as a sum of slices."""
+    if math.prod(w.width for w in windows) > 4:
+        return _reduced(x, 0, lax.add, windows)
+    for w in windows:
+        x = add_all(w.entries(x, 0))
+    return x
+
+
 def _lowest(x: Array) -> Any:
     if jnp.issubdtype(x.dtype, jnp.floating):
         return -np.inf
@@ -93,6 +103,8 @@ def winners(x: Array, windows: Sequence[Windows]) -> list[Array]:
         for k, entry in enumerate(entries[1:], 1):
             offset = jnp.where((x >= entry) | (x != x), offset, k)
             x = lax.max(x, entry)
+        if w.width > 2:  # XLA would search a window again for each entry that reads the result
+            x, offset = map(lax.optimization_barrier, (x, offset))
         offsets.append(offset)
     return offsets[::-1]
 
@@ -200,5 +212,5 @@ def avg_pool2d(
     """
     attrs = kernel_size, stride, padding, ceil_mode, data_format
     windows = windows_of("avg_pool2d", x.shape, *attrs)
-    totals = _reduced(wide(x), 0, lax.add, windows)
+    totals = _totals(wide(x), windows)
     return rounded(totals * shares(windows, exclusive, divisor_override, totals.dtype), x)

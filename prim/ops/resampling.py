@@ -101,7 +101,8 @@ def resizing_taps(
         if antialias:
             return _taps.filtered(n, count, step, cubic)
         centre = 0 if align_corners or (align_mode and not cubic) else 0.5
-        positions = (step if count > 1 else 0) * (np.arange(count) + centre) - centre
+        step = 0 if count == 1 and ndim == 4 else step  # as Paddle's kernels have it
+        positions = step * (np.arange(count) + centre) - centre
         return _taps.interpolated(n, positions, cubic)
 
     each = zip(axes, sizes, counts, steps)
@@ -135,7 +136,8 @@ def interpolate(
     """x, with its 1 to 3 spatial axes resized to `size`, or by `scale_factor` and rounded down.
 
     With `step` old pixels to a new one, pixel i is read at `step * (i + 0.5) - 0.5`. As in Paddle,
-    a new axis of size 1 has a step of 0, unless the mode is "area" or `antialias` is set.
+    a new axis of size 1 has a step of 0 in the "bilinear" and "bicubic" modes, unless
+    `antialias` is set.
 
     Args:
         mode: "linear", "bilinear" or "trilinear" for 1, 2 or 3 axes; "bicubic" for 2; "nearest",
