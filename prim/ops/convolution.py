@@ -270,8 +270,7 @@ def conv3d(
 ) -> Array:
     """`conv2d` along three axes, for x in "NCDHW" or "NDHWC".
 
-        >>> import jax
-    import jax.numpy as jnp, prim
+        >>> import jax.numpy as jnp, prim
         >>> print(prim.conv3d(jnp.ones((1, 1, 2, 2, 3)), jnp.ones((1, 1, 2, 2, 2)), [0.5]))
         [[[[[8.5 8.5]]]]]
     """
