@@ -1,4 +1,4 @@
-"""Functions with sparse Hessians, in plain jax.numpy. Each builder takes a size and gives (f, x)."""
+"""Functions with sparse Hessians, in plain jax.numpy. A builder takes a size and gives (f, x)."""
 
 import itertools
 from collections.abc import Callable
@@ -74,7 +74,7 @@ def three_body(cells: int) -> Workload:
 
 
 def ragged_graph(nodes: int) -> Workload:
-    """A function of each node's inflow, where a few nodes have a hundred edges and most have two."""
+    """A function of each node's inflow, where a few have a hundred edges and most have two."""
     rng = np.random.default_rng(0)
     to = np.repeat(np.arange(nodes), np.minimum(1 + rng.zipf(2.2, nodes), 100))
     source = rng.integers(nodes, size=len(to))

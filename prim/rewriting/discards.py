@@ -6,13 +6,13 @@ This plan is made from the jaxpr's structure alone. `masks.py` finds the entries
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 from jax import lax
 
 from prim.graph import compat, places, walker
-from prim.graph.axes import indexing_of
 from prim.graph.bodies import bodies_of, form_of, is_plain
 from prim.graph.calls import call_of
 from prim.graph.constants import Constants
@@ -21,6 +21,7 @@ from prim.graph.equations import is_regular, reaches_outside, traits_of
 from prim.graph.traits import Form, Layout, Selects
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Mask, Var
 from prim.rewriting import regions
+from prim.rewriting.coverage import covered
 from prim.rewriting.zeros import Zeros
 
 
@@ -85,6 +86,7 @@ class Discards:
         self.zeros, self._constants = Zeros(jaxpr, self.smooth), Constants(jaxpr)
         self._exposed = self.smooth if exposed else _exposed(jaxpr)
         self._levels: dict[Var, Discard] = {}
+        self._sure: dict[Var, np.ndarray] = defaultdict(lambda: np.zeros((), bool))
         for atom, level in zip(jaxpr.outvars, out_levels):
             self._lower(atom, level)
         for eqn in reversed(jaxpr.eqns):
@@ -92,6 +94,7 @@ class Discards:
                 for i, level in enumerate(self._levels_of_operands(eqn)):
                     if self._lower(eqn.invars[i], level):
                         self.uses[eqn.invars[i]].append((eqn, i))
+                        self._cover(eqn, i)
 
     def _lower(self, atom: Atom, level: Discard) -> bool:
         """Take note of a use. Returns whether a derivative passes through it."""
@@ -99,6 +102,19 @@ class Discards:
         if passes:
             self._levels[atom] = min(level, self.level_of(atom))
         return passes
+
+    def _cover(self, eqn: Eqn, i: int) -> None:
+        """Nothing is discarded of an operand whose uses, taken together, surely reach all of it."""
+        var, selects = eqn.invars[i], traits_of(eqn).selects
+        if not is_partial(self.level_of(var)) or selects not in (None, Selects.PLACES):
+            return
+        if self.has_zero_factor(eqn, i) or self.has_masked_logits(eqn, i):
+            return
+        for result, out in enumerate(eqn.outvars):
+            sure = np.ones((), bool) if self.level_of(out) == Discard.NONE else self._sure[out]
+            self._sure[var] = self._sure[var] | covered(eqn, i, result, sure, self._constants)
+        if self._sure[var].all():
+            self._levels[var] = Discard.NONE
 
     def level_of(self, var: Var) -> Discard:
         return self._levels.get(var, Discard.ALL)
@@ -129,7 +145,11 @@ class Discards:
         if reaches_outside(eqn):
             return Discard.NONE
         if selects is Selects.PLACES:
-            return Discard.ANYTHING if self._may_skip(eqn, i) else inherited
+            return (
+                Discard.ANYTHING
+                if self._may_skip(eqn, i)
+                else max(map(self.level_of, self.outputs(eqn)))
+            )
         if selects is Selects.CASE:
             return Discard.ANYTHING
         by_value = selects or self.has_zero_factor(eqn, i) or self.has_masked_logits(eqn, i)
@@ -157,15 +177,9 @@ class Discards:
             if i == 0 or eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
                 return False
             return not self._has_known_indices(eqn) or not places.targets(eqn, read).valid.all()
-        if primitive is not lax.gather_p or not self._has_known_indices(eqn):
-            return True
-        (coordinates, valid), shape = places.origins(eqn, 0, read), eqn.invars[0].aval.shape
-        whole = [
-            a for a in indexing_of(eqn).windows.values() if eqn.params["slice_sizes"][a] == shape[a]
-        ]
-        seen = np.zeros([n for a, n in enumerate(shape) if a not in whole], bool)
-        seen[tuple(c for a, c in enumerate(coordinates) if a not in whole)] = True
-        return not (valid.all() and seen.all())
+        results = (r for r, var in enumerate(eqn.outvars) if var in self._levels)
+        seen = (covered(eqn, i, r, np.ones((), bool), self._constants) for r in results)
+        return not reduce(np.logical_or, seen).all()
 
     def _has_known_indices(self, eqn: Eqn) -> bool:
         sizes = [n for atom in (*eqn.invars, *eqn.outvars) for n in atom.aval.shape]

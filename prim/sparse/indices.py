@@ -63,7 +63,7 @@ def sampled(x: Value, rank: int, at: dict[int, Index]) -> Value:
 
 
 def table(keys: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The places of each key from 0 to `count`: (all places by key, each key's start and number)."""
+    """The places of each key from 0 to `count`: (all places by key, each key's start and size)."""
     counts = np.bincount(keys, minlength=count)
     is_sorted = (keys[1:] >= keys[:-1]).all()
     order = np.arange(len(keys)) if is_sorted else np.argsort(keys, kind="stable")

@@ -59,7 +59,7 @@ def at_most(each: float, total: float) -> Iterator[None]:
 
 
 def spend(records: int, width: int, is_new: bool = True) -> None:
-    """Ask for an array of records of `width` numbers. The pattern of new ones is still to be made."""
+    """Ask for an array of records of `width` numbers. New ones have no pattern yet."""
     budget, cost = _budget.get() or _Budget(), int(records) * (width + _RECORD * is_new)
     budget.total -= cost
     if cost > budget.each or budget.total < 0:

@@ -61,7 +61,7 @@ def hessian(
 
 
 def derivative_tensor(f: Function, order: int, argnums: Argnums = 0) -> Function:
-    """All of f's derivatives of one order, up to 6, as a BCOO of shape `out.shape + order * x.shape`.
+    """f's derivatives of one order, up to 6, as a BCOO of shape `out.shape + order * x.shape`.
 
     Orders 3 and 4 of an energy are its anharmonic force constants.
 
@@ -195,7 +195,7 @@ def _sparse(name: str, jaxpr: Jaxpr, args: Values, moving: Mask, order: int) -> 
             raise MemoryError(
                 f"{name}: the result is not sparse enough to fit. It fills in to {count:,} entries"
                 f"{where and ' in ' + where}, and the limit is {limits.LARGEST:,} numbers with "
-                "their indices. Take that term out of f, and use jax.jvp for its products with vectors."
+                "their indices. Take that term out of f, and multiply by it with jax.jvp."
             ) from None
         opaque = [error.at or error.after]
         dense = blocks.derivatives(jaxpr, args, moving, order)

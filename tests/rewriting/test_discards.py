@@ -8,6 +8,7 @@ from jax import lax
 from transformations import forward
 
 import prim
+from prim.graph import walker
 
 rng = np.random.default_rng(0)
 ROWS, W = np.float32(rng.uniform(0.5, 1, (3, 4))), np.float32(rng.uniform(0.5, 1, 4))
@@ -181,3 +182,19 @@ def test_a_rule_that_mixes_entries_where_its_function_does_not(wrap):
 def test_a_weight_that_underflows_by_itself_discards_nothing():
     f = lambda t: jnp.exp(jnp.log(t)) * jnp.sqrt(t)
     assert not np.isfinite(forward(prim.rewrite(f))(0.0))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda h: sum(part.sum() for part in jnp.split(h, 2)),
+        lambda h: h[0] @ h[1:].sum(0),
+        lambda h: (h @ np.ones((2, 3)))[:, 0].sum(),
+    ],
+    ids=["split", "slices", "one output"],
+)
+def test_a_value_that_is_used_whole_gets_no_mask(use):
+    jaxpr = jax.make_jaxpr(prim.rewrite(lambda x: use(jnp.log(x))))(np.ones((4, 2)))
+    steps = [eqn for eqn in walker.equations(jaxpr) if eqn.primitive.name in ("log", "select_n")]
+    assert steps[0].primitive.name == "log"
+    assert not [eqn for eqn in steps[1:] if eqn.invars[-1] is steps[0].outvars[0]]
