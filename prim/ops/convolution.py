@@ -270,9 +270,9 @@ def conv3d(
 ) -> Array:
     """`conv2d` along three axes, for x in "NCDHW" or "NDHWC".
 
-        >>> import jax.numpy as jnp, prim
-        >>> print(prim.conv3d(jnp.ones((1, 1, 2, 2, 3)), jnp.ones((1, 1, 2, 2, 2)), [0.5]))
-        [[[[[8.5 8.5]]]]]
+    >>> import jax.numpy as jnp, prim
+    >>> print(prim.conv3d(jnp.ones((1, 1, 2, 2, 3)), jnp.ones((1, 1, 2, 2, 2)), [0.5]))
+    [[[[[8.5 8.5]]]]]
     """
     return _convolution(3, x, weight, bias, stride, padding, dilation, groups, data_format)
 
