@@ -69,29 +69,55 @@ def _interpolation(count: int, order: int) -> tuple[np.ndarray, np.ndarray, np.n
     return nodes, to_series, to_powers[:, order - 2 :][:, :count] if order > 1 else to_powers[:, :1]
 
 
-def _interpolated(f: Scalar, parameters: Parameters, w: Array, order: int) -> Table:
-    eps, slope = float(jnp.finfo(w.dtype).eps), derivative(f, order)
-    nodes, to_series, to_powers = _interpolation(10 if eps > 1e-10 else 16, order)
-    low, high = _tuples(len(w), 1)
-    start, radius = _at(w, low), (_at(w, high) - _at(w, low)) / 2
-    samples = slope(start[:, None] + radius[:, None] * (1 + nodes).astype(w.dtype), parameters)
+def _node_count(w: Array) -> int:
+    """Enough for the polynomial to be exact until the quotient is."""
+    return 10 if w.dtype.itemsize < 8 else 16
+
+
+def _spans(w: Array) -> tuple[Array, Array]:
+    """The start and the radius of the interval between each pair of points."""
+    low, high = (_at(w, index) for index in _tuples(len(w), 1))
+    return low, (high - low) / 2
+
+
+def _interpolated(w: Array, samples: Array, noise: Array, order: int) -> Table:
+    _, to_series, to_powers = _interpolation(_node_count(w), order)
     # Taking one sample off first makes the result exact where the points coincide.
     series = product(samples - samples[:, :1], to_series.astype(samples.dtype))
-    powers = product(series, to_powers.astype(samples.dtype))
-    noise, sizes = slope.noise(w, parameters), jnp.abs(series)
-    rounding = jnp.maximum(_at(noise, low), _at(noise, high)) + sizes.sum(1)
-    error = (eps * rounding + sizes[:, -2:].sum(1)) / math.factorial(order)
+    powers, sizes = product(series, to_powers.astype(samples.dtype)), jnp.abs(series)
+    rounding = jnp.maximum(*(_at(noise, index) for index in _tuples(len(w), 1))) + sizes.sum(1)
+    error = float(jnp.finfo(w.dtype).eps) * rounding + sizes[:, -2:].sum(1)
 
     first, *inner, last = _tuples(len(w), order)
-    span = _rank([first, last])
-    powers, start, radius = _at(powers, span), _at(start, span), _at(radius, span)
+    found = powers, samples[:, 0], error, *_spans(w)
+    powers, level, error, start, radius = (
+        _at(x, _rank([first, last])) if inner else x for x in found
+    )
     us = [(_at(w, i) - start) / jnp.where(radius == 0, 1, radius) - 1 for i in inner]
     sums = [powers[:, -1]] * order  # Horner's rule, for each inner point in turn
     for power in reversed(range(powers.shape[1] - 1)):
         sums[0] = powers[:, power]
         for i, u in enumerate(us, 1):
             sums[i] = sums[i] * u.astype(powers.dtype) + sums[i - 1]
-    return sums[-1] + _at(samples[:, 0], span) / math.factorial(order), _at(error, span)
+    return sums[-1] + level / math.factorial(order), error / math.factorial(order)
+
+
+@builtin(wrt=(), attrs="order")
+def _next_table(w: Array, lower: Table, samples: Array, noise: Array, order: int) -> Table:
+    """From samples of f's derivative of this order. It is traced once, whatever f is."""
+    (values, errors), indices = lower, _tuples(len(w), order)
+    left, right = _rank(indices[:-1]), _rank(indices[1:])
+    gap = _at(w, indices[-1]) - _at(w, indices[0])
+    divisor = jnp.where(gap == 0, 1, gap)
+    quotient = (_at(values, right) - _at(values, left)) / divisor.astype(values.dtype)
+    bound = (_at(errors, right) + _at(errors, left)) / divisor.astype(errors.dtype)
+    near, error = _interpolated(w, samples, noise, order)
+    is_near = (gap == 0) | ((error < bound) & ~(jnp.abs(near - quotient) > _DOUBT * bound))
+    is_near &= ~jnp.isnan(_at(values, left) + _at(values, right))  # outside f's domain
+    far = jnp.where(gap == 0, jnp.nan, quotient)
+    error = jnp.where(is_near, error, bound) + float(jnp.finfo(w.dtype).tiny)
+    # Else XLA computes each entry again wherever it is looked up.
+    return lax.optimization_barrier((jnp.where(is_near, near, far), error))
 
 
 @builtin(wrt=(), attrs=("f", "order"))
@@ -99,31 +125,24 @@ def _differences(
     f: Scalar, parameters: Parameters, w: Array, lower: Table | None, order: int
 ) -> Table:
     """The table of this order at the ascending points w, from the table before it."""
-    info = jnp.finfo(w.dtype)
+    slope, info = derivative(f, order), jnp.finfo(w.dtype)
+    noise = slope.noise(w, parameters)
     if lower is None:
-        return f(w, parameters), float(info.eps) * f.noise(w, parameters) + float(info.tiny)
-    if len(w) ** (order + 1) >= 2**31:
-        raise ValueError(
-            f"spectral_map: its derivative of order {order} sums {len(w)} ** {order + 1} terms, "
-            "which are too many. Use a lower order or a smaller matrix."
-        )
-    (values, errors), indices = lower, _tuples(len(w), order)
-    left, right, gap = _rank(indices[:-1]), _rank(indices[1:]), _at(w, indices[-1])
-    gap = gap - _at(w, indices[0])
-    divisor = jnp.where(gap == 0, 1, gap)
-    quotient = (_at(values, right) - _at(values, left)) / divisor.astype(values.dtype)
-    bound = (_at(errors, right) + _at(errors, left)) / divisor.astype(errors.dtype)
-    near, error = _interpolated(f, parameters, w, order)
-    is_near = (gap == 0) | ((error < bound) & ~(jnp.abs(near - quotient) > _DOUBT * bound))
-    is_near &= ~jnp.isnan(_at(values, left) + _at(values, right))
-    undefined = jnp.where(gap == 0, jnp.nan, quotient)
-    return jnp.where(is_near, near, undefined), jnp.where(is_near, error, bound) + float(info.tiny)
+        return f(w, parameters), float(info.eps) * noise + float(info.tiny)
+    (start, radius), nodes = _spans(w), _interpolation(_node_count(w), order)[0]
+    samples = slope(start[:, None] + radius[:, None] * (1 + nodes).astype(w.dtype), parameters)
+    return _next_table(w, lower, samples, noise, order)
 
 
 def table_of(
     f: Scalar, parameters: Parameters, w: Array, order: int, lower: Table | None = None
 ) -> Table:
     """The differences of this order. `lower`, if known, holds those of the order before."""
+    if len(w) ** (order + 1) >= 2**31:
+        raise ValueError(
+            f"spectral_map: a derivative sums {len(w)} ** {order + 1} terms, which are too many. "
+            "Use a lower order or a smaller matrix."
+        )
     if lower is None and order:
         lower = table_of(f, parameters, w, order - 1)
     return _differences(f, parameters, w, lower, order)

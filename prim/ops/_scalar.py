@@ -11,8 +11,9 @@ from jax import lax
 
 from prim.graph import autodiff, compat, jaxprs, walker
 from prim.graph.dataflow import is_constant, is_inexact
-from prim.graph.types import Array, Atom, Aval, Eqn, Jaxpr, Literal, Value, Values, Var
-from prim.graph.values import add_all
+from prim.graph.types import Array, Atom, Aval, Eqn, Jaxpr, Literal, Mask, Value, Values, Var
+from prim.graph.values import add_all, present
+from prim.ops._precision import as_dtype
 
 Parameters = tuple[Array, ...]
 
@@ -63,7 +64,7 @@ def staged(f: Callable[..., Value], *avals: Aval) -> tuple[Scalar, Parameters]:
 def _moved(f: Scalar, place: int, xs: Sequence[Value], tangent: Value) -> Value:
     def apply(eqn: Eqn, pairs: Values) -> Values:
         values, tangents = zip(*map(_pair, pairs)) if pairs else ((), ())
-        return list(zip(*_pushed(eqn, values, tangents)))
+        return list(zip(jaxprs.bind(eqn, values), _pushed(eqn, values, tangents)))
 
     pairs = [(x, tangent if i == place else None) for i, x in enumerate(xs)]
     y, slope = _pair(jaxprs.evaluate(f.jaxpr, pairs, apply)[0])
@@ -74,12 +75,12 @@ def _pair(x: Value) -> tuple[Value, Value]:
     return x if isinstance(x, tuple) else (x, None)
 
 
-def _pushed(eqn: Eqn, xs: Sequence[Value], tangents: Sequence[Value]) -> tuple[Values, Values]:
-    """An equation's results and their tangents, even if it has only a backward rule."""
-    outs, live = jaxprs.bind(eqn, xs), tuple(t is not None for t in tangents)
+def _pushed(eqn: Eqn, xs: Sequence[Value], tangents: Sequence[Value]) -> Values:
+    """The tangents of an equation's results, even if it has only a backward rule."""
+    live = present(tangents)
     if not any(live) or is_constant(eqn) or not any(is_inexact(v.aval) for v in eqn.outvars):
-        return outs, [None] * len(outs)
-    return outs, _tangent_map(_Step(eqn), live)(*xs, *tangents)
+        return [None] * len(eqn.outvars)
+    return _tangent_map(_Step(eqn), live)(*xs, *tangents)
 
 
 class _Step:
@@ -96,7 +97,7 @@ class _Step:
 
 
 @lru_cache(maxsize=1024)
-def _tangent_map(step: _Step, live: tuple[bool, ...]) -> Callable[..., Values]:
+def _tangent_map(step: _Step, live: Mask) -> Callable[..., Values]:
     return autodiff.tangent_map(step.eqn, live)
 
 
@@ -132,8 +133,8 @@ def _noise(jaxpr: Jaxpr, x: Array, parameters: Parameters) -> Array:
         outs, terms = jaxprs.bind(eqn, xs), []
         for i in (i for i, error in enumerate(errors) if error is not None):
             seeds = [None] * len(xs)
-            seeds[i] = lax.convert_element_type(errors[i], eqn.invars[i].aval.dtype)
-            terms.append(_pushed(eqn, xs, seeds)[1])
+            seeds[i] = as_dtype(errors[i], eqn.invars[i].aval.dtype)
+            terms.append(_pushed(eqn, xs, seeds))
         return list(map(partial(_with_error, terms), outs, range(len(outs))))
 
     y, error = _pair(jaxprs.evaluate(jaxpr, [(x, jnp.abs(x)), *parameters], apply)[0])

@@ -98,7 +98,9 @@ def cross(x: Array, y: Array, axis: int | None = 9) -> Array:
             "arrays of one shape, and an axis of size 3."
         )
     a, b = ([lax.slice_in_dim(v, i, i + 1, axis=along) for i in range(3)] for v in (x, y))
-    return jnp.concatenate([a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)], along)
+    first, second, third = (a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3))
+    place = lax.broadcasted_iota(jnp.int32, x.shape, along)  # on a CPU, quicker than concatenating
+    return jnp.where(place == 0, first, jnp.where(place == 1, second, third))
 
 
 @builtin(kind="composite")

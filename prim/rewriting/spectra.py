@@ -4,6 +4,7 @@ The trace is smooth where eigenvalues repeat, though each of them has a kink the
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -11,10 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from prim.graph import jaxprs, walker
-from prim.graph.bodies import form_of, is_group
+from prim.graph.bodies import bodies_of, form_of, is_group
 from prim.graph.calls import call_of
 from prim.graph.dataflow import among, is_inexact, shape_of, variables
 from prim.graph.equations import our_op
+from prim.graph.library import function_of
 from prim.graph.surroundings import Surroundings
 from prim.graph.ties import is_entrywise
 from prim.graph.types import Array, Atom, Eqn, Jaxpr, Literal, Shape, Value, Values, Var
@@ -34,6 +36,7 @@ class _Spectrum(NamedTuple):
 
     values: Var
     axes: Shape  # where each axis of the eigenvalues lies in the array
+    order: Var | None = None  # the last result to put the eigenvalues in another order
 
 
 def _eigenvalues(eqn: Eqn) -> Var | None:
@@ -61,6 +64,8 @@ class _Spectra(dict[Var, _Spectrum]):
                 self[values] = _Spectrum(values, tuple(range(values.aval.ndim)))
             elif eqn.primitive in (lax.broadcast_in_dim_p, lax.transpose_p):
                 self._move(eqn)
+            elif eqn.primitive in (lax.rev_p, lax.sort_p) and len(eqn.invars) == 1:
+                self._reorder(eqn)
             elif len(eqn.outvars) == 1 and eqn.invars and is_entrywise(eqn):
                 self._combine(eqn)
 
@@ -79,16 +84,22 @@ class _Spectra(dict[Var, _Spectrum]):
         varied = {b for a, b in enumerate(to) if not self._is_level(x, a - len(to))}
         self._repeats[out] = {b - n for b in range(n) if b not in varied}
         if any(among([x], self)):
-            moved = _Spectrum(self[x].values, tuple(to[a] for a in self[x].axes))
+            moved = self[x]._replace(axes=tuple(to[a] for a in self[x].axes))
             if out.aval.shape[moved.axes[-1]] == moved.values.aval.shape[-1]:
                 self[out] = moved
+
+    def _reorder(self, eqn: Eqn) -> None:
+        (x,), (out,) = eqn.invars, eqn.outvars
+        along = eqn.params.get("dimensions", [eqn.params.get("dimension")])
+        if any(among([x], self)) and tuple(along) == self[x].axes[-1:]:
+            self[out] = self[x]._replace(order=out)
 
     def _combine(self, eqn: Eqn) -> None:
         (out,), n = eqn.outvars, len(shape_of(eqn.outvars[0]))
         is_level = lambda axis, atoms: all(self._is_level(atom, axis) for atom in atoms)
         self._repeats[out] = {axis for axis in range(-n, 0) if is_level(axis, eqn.invars)}
         found = {
-            _Spectrum(self[x].values, tuple(a + n - x.aval.ndim for a in self[x].axes))
+            self[x]._replace(axes=tuple(a + n - x.aval.ndim for a in self[x].axes))
             for x in variables(eqn.invars)
             if x in self
         }
@@ -105,19 +116,38 @@ class _Spectra(dict[Var, _Spectrum]):
         return is_long and is_inexact(aval) and spectrum.axes[-1] in eqn.params["axes"]
 
     def hides_a_sum(self, eqn: Eqn) -> bool:
-        """Whether it is a function such as `prim.mean` or `jnp.linalg.norm` of one of them."""
+        """Whether it is a function such as `prim.mean`, a norm or a dot product of one of them."""
         call = call_of(eqn)
         if not any(among(eqn.invars, self)) or any(among(eqn.outvars, self)) or is_entrywise(eqn):
             return False
+        if eqn.primitive is lax.dot_general_p:  # with every axis lined up, so that it costs no more
+            (left, right), (batch, other) = eqn.params["dimension_numbers"]
+            axes = [tuple(range(len(shape_of(x)))) for x in eqn.invars]
+            return [(*batch, *left), (*other, *right)] == axes
         if call is None:
-            return is_group(eqn)
+            return is_group(eqn) or function_of(eqn) == "softmax"
         is_private = call.name.startswith("_")  # its rule may know more than its body
         return call.is_ours and not is_private and not call.holds_floats_constant()
 
 
+def _spelled_out(hiding: set[Var], eqn: Eqn, xs: Values) -> Values | None:
+    if not any(among(eqn.outvars, hiding)):
+        return None
+    if eqn.primitive is lax.dot_general_p:
+        x, y = (jnp.asarray(x, eqn.outvars[0].aval.dtype) for x in xs)
+        return [jnp.sum(x * y, eqn.params["dimension_numbers"][0][0], x.dtype)]
+
+    def unshifted(step: Eqn, xs: Values) -> Values | None:
+        """A softmax does not depend on the maximum that it takes off, which has a kink."""
+        is_shift = step.primitive is lax.reduce_max_p and function_of(eqn) == "softmax"
+        return jaxprs.bind(step, lax.stop_gradient(xs)) if is_shift else None
+
+    return walker.walk(bodies_of(eqn)[0], xs, unshifted)
+
+
 def _on_scalars(eqn: Eqn, xs: Values) -> Values:
     """An entrywise equation for one entry. A call is for one shape, of which XLA keeps an entry."""
-    if eqn.primitive in (lax.broadcast_in_dim_p, lax.transpose_p):
+    if eqn.primitive in (lax.broadcast_in_dim_p, lax.transpose_p, lax.rev_p, lax.sort_p):
         return xs[:1]
     if form_of(eqn) is None:
         return jaxprs.bind(eqn, xs)
@@ -158,7 +188,7 @@ def _decomposed(eqn: Eqn, around: Surroundings) -> tuple[Array, Array, Array]:
 def _as_trace(total: Eqn, spectra: _Spectra, around: Surroundings, rewrite: Rewriter) -> Array:
     """The sum, from one scalar function whose parameters are the operands that it takes in."""
     (terms,), ndim = total.invars, total.invars[0].aval.ndim
-    values, (*batch, axis) = spectra[terms]
+    values, (*batch, axis), _ = spectra[terms]
     steps: dict[Placed, tuple[Eqn, list[Placed | Literal]]] = {}
     parameters: dict[Placed, Array] = {}
 
@@ -202,7 +232,8 @@ def with_traces(jaxpr: Jaxpr, rewrite: Rewriter) -> Jaxpr:
         return jaxpr
     opened, spectra = jaxpr, _Spectra(jaxpr)
     while hiding := {eqn.outvars[0] for eqn in opened.eqns if spectra.hides_a_sum(eqn)}:
-        opened = walker.inline(opened, lambda eqn: any(among(eqn.outvars, hiding)))
+        spell = partial(walker.walk, opened, handler=partial(_spelled_out, hiding))
+        opened = jax.make_jaxpr(spell)(opened.in_avals)
         spectra = _Spectra(opened)
     if not any(map(spectra.is_summed, opened.eqns)):
         return jaxpr
