@@ -2,7 +2,7 @@
 
 python run.py example [FILE]     train the force field
 python run.py test [OPTION ...]  run the tests; the options go to pytest
-python run.py bench [NAME ...]   time the high-order operators beside their peers
+python run.py bench [NAME ...]   time the Hessians and the operators beside their peers
 """
 
 import os
@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent
 COMMANDS = {
     "example": ("examples", [str(ROOT / "examples" / "force_field.py")]),
     "test": ("test", ["-m", "pytest", "-q", "-n", "auto", "--dist", "worksteal"]),
-    "bench": ("bench", [str(ROOT / "benchmarks" / "high_order.py")]),
+    "bench": ("bench", [str(ROOT / "benchmarks" / "headline.py")]),
 }
 
 

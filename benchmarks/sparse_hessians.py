@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from sparse_workloads import WORKLOADS
-from timing import compiled, interleaved, machine
+from timing import Race, machine, race
 
 import prim
 
@@ -50,25 +50,18 @@ def applied(hessian: Any, v: np.ndarray) -> np.ndarray:
     return np.bincount(rows, np.asarray(hessian.data) * v[*indices[v.ndim :]], v.size)
 
 
-def measure(name: str, size: int, alone: bool) -> dict[str, float]:
-    f, x = WORKLOADS[name][0](size)
+def measure(name: str, size: int | None = None) -> Race:
+    """At a size of the caller's, prim runs alone and is checked against a product with a vector."""
+    f, x = WORKLOADS[name][0](size or WORKLOADS[name][1])
     v = np.float32(np.random.default_rng(1).normal(size=x.shape))
-    expected = jax.jit(lambda x: jax.jvp(jax.grad(f), [x], [v])[1].ravel())(x)
-    methods = [("prim", prim.hessian(f, sparse=True)), *(() if alone else peers(name, f, x))]
-    built = {contender: compiled(method, x) for contender, method in methods}
-    for contender, (call, _, _) in built.items():
-        error = np.abs(applied(call(x), v) - expected).max()
-        assert error <= 2e-3 * np.abs(expected).max(), f"{contender} is wrong"
-    times = interleaved({k: partial(call, x) for k, (call, _, _) in built.items()}, 5, 0.1)
-    for contender, (_, first, mib) in built.items():
-        print(
-            f"{name:16} {x.size:>9,} inputs  {contender:18} {1e3 * times[contender]:9.2f} ms "
-            f"{first:5.1f} s {mib:7.1f} MiB",
-            flush=True,
-        )
-    if others := [seconds for contender, seconds in times.items() if contender != "prim"]:
-        print(f"{name:16} prim is {min(others) / times['prim']:.1f}x as fast as the best peer\n")
-    return times
+    ours = prim.hessian(f, sparse=True)
+    others = {} if size else dict(peers(name, f, x))
+    found = race(name, {"prim": ours, **others}, x, as_vector=partial(applied, v=v))
+    if not others:
+        expected = jax.jit(lambda x: jax.jvp(jax.grad(f), [x], [v])[1].ravel())(x)
+        assert np.abs(applied(ours(x), v) - expected).max() <= 2e-3 * np.abs(expected).max()
+        print(f"{name:16} has {x.size:,} inputs\n")
+    return found
 
 
 def main() -> None:
@@ -79,9 +72,8 @@ def main() -> None:
     options = parser.parse_args()
     print(machine())
     for name in options.names:
-        sizes = [options.size] if options.size else WORKLOADS[name][1 : 2 + options.larger]
-        for size in sizes:
-            measure(name, size, alone=options.larger or bool(options.size))
+        for size in WORKLOADS[name][1:3] if options.larger else [options.size]:
+            measure(name, size)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ import prim
 Function = Callable[..., Any]
 
 ACTIVATIONS = {"tanh": jnp.tanh, "sin": jnp.sin, "silu": jax.nn.silu, "gelu": jax.nn.gelu}
-ELECTRONS = 16
 
 
 class Workload(NamedTuple):
@@ -22,6 +21,9 @@ class Workload(NamedTuple):
     width: int
     batch: int
     tile: int  # the peers'; prim chooses its own
+    activation: str = "tanh"
+    depth: int = 4
+    residual: bool = False
 
 
 WORKLOADS = {
@@ -30,7 +32,7 @@ WORKLOADS = {
     "biharmonic_2d": Workload(4, 2, 64, 1024, 256),
     "order_4": Workload(4, 0, 64, 4096, 1024),
     "order_6": Workload(6, 0, 64, 1024, 512),
-    "ferminet": Workload(2, 3 * ELECTRONS, 64, 32, 8),
+    "residual_10d": Workload(2, 10, 96, 1024, 128, "silu", residual=True),
 }
 
 
@@ -38,49 +40,17 @@ def dense(rng: np.random.Generator, m: int, n: int) -> tuple[np.ndarray, np.ndar
     return np.float32(rng.normal(size=(m, n)) / m**0.5), np.float32(rng.normal(size=n) / 10)
 
 
-def perceptron(
-    w: Workload, rng: Any, activation: str, depth: int, residual: bool
-) -> tuple[Any, Function]:
-    widths = [w.size or 1, *[w.width] * depth, 1]
+def perceptron(w: Workload, rng: np.random.Generator) -> tuple[Any, Function]:
+    widths = [w.size or 1, *[w.width] * w.depth, 1]
 
     def network(layers: Any, x: Any) -> Any:
         h = x.reshape(-1)
         for i, (weight, bias) in enumerate(layers[:-1]):
-            new = ACTIVATIONS[activation](h @ weight + bias)
-            h = h + new if residual and i else new
+            new = ACTIVATIONS[w.activation](h @ weight + bias)
+            h = h + new if w.residual and i else new
         return (h @ layers[-1][0] + layers[-1][1])[0]
 
     return [dense(rng, m, n) for m, n in zip(widths, widths[1:])], network
-
-
-def wave_function(w: Workload, rng: Any) -> tuple[Any, Function]:
-    """log |psi| for an atom: a stream for each electron and each pair, then a determinant."""
-    one, two = [4, w.width, w.width, w.width], [4, 16, 16]
-    params = {
-        "one": [dense(rng, 2 * m + k, n) for m, k, n in zip(one, two, one[1:])],
-        "two": [dense(rng, m, n) for m, n in zip(two, two[1:])],
-        "orbitals": dense(rng, w.width, ELECTRONS),
-    }
-    eye = np.eye(ELECTRONS, dtype="float32")
-
-    def log_psi(params: Any, x: Any) -> Any:
-        r = x.reshape(ELECTRONS, 3)
-        apart = r[:, None] - r[None]
-        radius = jnp.linalg.norm(r, axis=-1, keepdims=True)
-        distance = jnp.linalg.norm(apart + eye[..., None], axis=-1, keepdims=True) * (
-            1 - eye[..., None]
-        )
-        h, g = jnp.concatenate([r, radius], -1), jnp.concatenate([apart, distance], -1)
-        for i, (weight, bias) in enumerate(params["one"]):
-            everyone = jnp.broadcast_to(h.mean(0), h.shape)
-            h = jnp.tanh(jnp.concatenate([h, everyone, g.mean(1)], -1) @ weight + bias)
-            if i < len(params["two"]):
-                g = jnp.tanh(g @ params["two"][i][0] + params["two"][i][1])
-        orbitals = (h @ params["orbitals"][0] + params["orbitals"][1]) * jnp.exp(-radius)
-        # The identity keeps the matrix far from singular, so that float32 results can be compared.
-        return jnp.linalg.slogdet(orbitals + 4 * eye)[1]
-
-    return params, log_psi
 
 
 def _nest(transform: Function, f: Function, times: int) -> Function:
@@ -119,8 +89,7 @@ def by_jet(w: Workload, u: Function) -> Function:
 def by_folx(w: Workload, u: Function) -> Function:
     from folx import forward_laplacian
 
-    sparsity = 6 if w.size == 3 * ELECTRONS else 0  # the coordinates of a pair
-    once = lambda f: lambda x: forward_laplacian(f, sparsity)(x).laplacian
+    once = lambda f: lambda x: forward_laplacian(f)(x).laplacian
     return lambda x: _nest(once, u, w.order // 2)(x.reshape(-1))
 
 
