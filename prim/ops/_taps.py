@@ -55,7 +55,7 @@ def _packed(
     """From a matrix's entries. A short row repeats its last source, with a weight of 0."""
     places, which = np.unique(rows * shape[1] + columns, return_inverse=True)
     counts = np.bincount(places // shape[1], minlength=shape[0])[:, None]
-    taps = np.arange(max(counts.max(), 1))
+    taps = np.arange(int(counts.max(initial=1)))
     entries = np.maximum(np.cumsum(counts, 0) - counts + np.minimum(taps, counts - 1), 0)
     weights = np.where(taps < counts, np.bincount(which, values)[entries], 0)
     return Taps(axis, shape[1], places[entries] % shape[1], weights)
