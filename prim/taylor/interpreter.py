@@ -28,6 +28,7 @@ from prim.taylor.compose import compose
 from prim.taylor.distribute import distributed
 from prim.taylor.jet import Jet, Space, jet_or_array, value_of
 from prim.taylor.products import sparse_product
+from prim.taylor.trees import with_trees
 
 logger = logging.getLogger("prim.taylor")
 
@@ -54,6 +55,8 @@ class Interpreter:
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
         """The results, as jets or as arrays."""
+        if self.space.order > 4:
+            jaxpr = with_trees(walker.inline(jaxpr, opens))
         jaxpr = walker.opened(jaxpr, opens)
         if self.space.is_stacked:
             jaxpr = distributed(jaxpr, tuple(isinstance(x, Jet) for x in args))

@@ -173,3 +173,11 @@ def test_the_log_of_a_tiny_value_does_not_overflow():
     np.testing.assert_allclose(
         prim.derivatives_up_to(f, 4)(np.float32(0.5))[1:], [1, 2, 0, 0], atol=1e-4
     )
+
+
+@pytest.mark.parametrize("library", [jnp, prim])
+def test_products_at_a_high_order(library):
+    roots = np.arange(7.0) - 2
+    for f in (library.prod, lambda x: library.cumprod(x, 0)[-1]):
+        got = prim.derivative(lambda t, f=f: f(t - roots), 5)(1.0)
+        np.testing.assert_allclose(got, np.polynomial.Polynomial.fromroots(roots).deriv(5)(1.0))
