@@ -24,6 +24,7 @@ nav:
   - checking.md
   - high-order.md
   - rewriting.md
+  - matrix-functions.md
   - programs.md
   - coming-from.md
   - policies.md

@@ -6,6 +6,7 @@ from jax import Array
 from composite_rules._kinds import Cotangent, through, total
 from composite_rules.triangular import _conjugates
 from prim.graph.types import Value
+from prim.graph.values import add_all
 from prim.ops._matrices import adjoint, from_triangle, lower_half, plus_adjoint, product
 from prim.ops._precision import wide
 from prim.ops.spectral import Triplets, _complement, _thin_svd, eigh, eigvalsh, svd
@@ -108,12 +109,11 @@ def _svd_weights(factors: list[Array], cotangents: list[Value]) -> tuple[Value, 
     (u, s, v), (g_u, g_s, g_v) = factors, cotangents
     if g_u is None and g_v is None:
         return None, None, _diagonal_matrix(g_s).astype(u.dtype), u * g_s[..., None, :]
-    left, right = (
-        through(lambda g, q=q: product(adjoint(q), g), g) for q, g in ((u, g_u), (v, g_v))
-    )  # type: ignore[misc]
+    left: Value = through(lambda g: product(adjoint(u), g), g_u)
+    right: Value = through(lambda g: product(adjoint(v), g), g_v)
     over_gaps, over_sums = _svd_divisors(s, u)
-    together = over_gaps * total(left, right)
-    against = over_sums * total(left, through(jnp.negative, right))
+    together = over_gaps * add_all([left, right])
+    against = over_sums * add_all([left, through(jnp.negative, right)])
     weights = plus_adjoint(together) + against - adjoint(against)
     weights = weights if g_s is None else weights + _diagonal_matrix(g_s)
     if g_u is None or u.shape[-2] == u.shape[-1]:

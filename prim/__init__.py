@@ -12,6 +12,7 @@ from prim.ops._bounds import with_bounds_checks
 from prim.program.backward import append_backward, gradients
 from prim.program.decomposition import decompose
 from prim.program.program import Program, make_program
+from prim.rewriting.spectral_map import spectral_map
 from prim.rewriting.staging import rewrite
 from prim.sparse.operators import derivative_tensor, hessian, jacobian
 from prim.taylor.mean import batch_mean

@@ -9,8 +9,9 @@ A difference is symmetric, so a table holds one for each ascending tuple of indi
 """
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -25,31 +26,42 @@ Table = tuple[Array, Array]  # the differences of one order, and bounds on their
 
 # A polynomial that misses the quotient by this many bounds has stepped over a kink or a spike.
 _DOUBT = 256
+_LONGEST_CONSTANT = 2**15
 
 
-def _rank(indices: list[Value]) -> Value:
-    """An ascending tuple's place in its table: the sum of C(i_m + m, m + 1)."""
-    place = 0
-    for m, index in enumerate(indices):
-        count = index
-        for j in range(1, m + 1):
-            count = count * (index + j) // (j + 1)
-        place = place + count
-    return place
+def _at(x: Value, places: Value) -> Value:
+    if isinstance(x, np.ndarray) and isinstance(places, np.ndarray):
+        return x[places]
+    return jnp.asarray(x).at[places].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-@lru_cache(maxsize=16)
-def _tuples(n: int, order: int) -> list[np.ndarray]:
-    """The ascending tuples of `order + 1` indices below n, as an array for each place."""
+def _starts(n: int, order: int) -> np.ndarray:
+    """Where the tuples that end in each index start, in the table of this order, and its length."""
+    return np.array([math.comb(last + order, order + 1) for last in range(n + 1)], np.int32)
+
+
+def _rank(n: int, indices: list[Value]) -> Value:
+    """An ascending tuple's place in its table."""
+    return sum((_at(_starts(n, m), index) for m, index in enumerate(indices) if m), indices[0])
+
+
+def _tuples(n: int, order: int) -> list[Value]:
+    """The ascending tuples of `order + 1` indices below n, as an array for each place.
+
+    Rules are traced for orders that never run, so long arrays are left for run time.
+    """
     if order == 0:
-        return [np.arange(n)]
-    counts = [math.comb(last + order, order) for last in range(n)]
-    heads = np.concatenate([np.arange(count) for count in counts])
-    return [*(index[heads] for index in _tuples(n, order - 1)), np.repeat(np.arange(n), counts)]
-
-
-def _at(x: Array, places: Value) -> Array:
-    return x.at[places.astype(np.int32)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        return [np.arange(n, dtype=np.int32)]
+    starts = _starts(n, order)
+    if starts[-1] <= _LONGEST_CONSTANT:
+        places = np.arange(starts[-1], dtype=np.int32)
+        last: Value = np.repeat(places[:n], np.diff(starts))
+    else:
+        places = lax.iota(np.int32, starts[-1])  # type: ignore[assignment]
+        steps = jnp.zeros_like(places).at[lax.optimization_barrier(starts[1:-1])].set(1)
+        last = lax.cumsum(steps)
+    heads = places - _at(starts, last)
+    return [*(_at(index, heads) for index in _tuples(n, order - 1)), last]
 
 
 @lru_cache(maxsize=32)
@@ -83,15 +95,15 @@ def _spans(w: Array) -> tuple[Array, Array]:
 def _interpolated(w: Array, samples: Array, noise: Array, order: int) -> Table:
     _, to_series, to_powers = _interpolation(_node_count(w), order)
     # Taking one sample off first makes the result exact where the points coincide.
-    series = product(samples - samples[:, :1], to_series.astype(samples.dtype))
-    powers, sizes = product(series, to_powers.astype(samples.dtype)), jnp.abs(series)
+    series = product(samples - samples[:, :1], jnp.asarray(to_series, samples.dtype))
+    powers, sizes = product(series, jnp.asarray(to_powers, samples.dtype)), jnp.abs(series)
     rounding = jnp.maximum(*(_at(noise, index) for index in _tuples(len(w), 1))) + sizes.sum(1)
     error = float(jnp.finfo(w.dtype).eps) * rounding + sizes[:, -2:].sum(1)
 
     first, *inner, last = _tuples(len(w), order)
     found = powers, samples[:, 0], error, *_spans(w)
     powers, level, error, start, radius = (
-        _at(x, _rank([first, last])) if inner else x for x in found
+        _at(x, _rank(len(w), [first, last])) if inner else x for x in found
     )
     us = [(_at(w, i) - start) / jnp.where(radius == 0, 1, radius) - 1 for i in inner]
     sums = [powers[:, -1]] * order  # Horner's rule, for each inner point in turn
@@ -106,7 +118,7 @@ def _interpolated(w: Array, samples: Array, noise: Array, order: int) -> Table:
 def _next_table(w: Array, lower: Table, samples: Array, noise: Array, order: int) -> Table:
     """From samples of f's derivative of this order. It is traced once, whatever f is."""
     (values, errors), indices = lower, _tuples(len(w), order)
-    left, right = _rank(indices[:-1]), _rank(indices[1:])
+    left, right = _rank(len(w), indices[:-1]), _rank(len(w), indices[1:])
     gap = _at(w, indices[-1]) - _at(w, indices[0])
     divisor = jnp.where(gap == 0, 1, gap)
     quotient = (_at(values, right) - _at(values, left)) / divisor.astype(values.dtype)
@@ -120,6 +132,13 @@ def _next_table(w: Array, lower: Table, samples: Array, noise: Array, order: int
     return lax.optimization_barrier((jnp.where(is_near, near, far), error))
 
 
+def _refuse(n: int, order: int) -> None:
+    raise ValueError(
+        f"spectral_map: a derivative of order {order} sums {n} ** {order + 1} terms, which are too "
+        "many. Use a lower order or a smaller matrix."
+    )
+
+
 @builtin(wrt=(), attrs=("f", "order"))
 def _differences(
     f: Scalar, parameters: Parameters, w: Array, lower: Table | None, order: int
@@ -129,6 +148,9 @@ def _differences(
     noise = slope.noise(w, parameters)
     if lower is None:
         return f(w, parameters), float(info.eps) * noise + float(info.tiny)
+    if math.comb(len(w) + order, order + 1) >= 2**31:  # an error only if it is needed
+        refuse = partial(_refuse, len(w), order)
+        return jax.pure_callback(refuse, (lower[0][:1], lower[1][:1]), vmap_method="sequential")
     (start, radius), nodes = _spans(w), _interpolation(_node_count(w), order)[0]
     samples = slope(start[:, None] + radius[:, None] * (1 + nodes).astype(w.dtype), parameters)
     return _next_table(w, lower, samples, noise, order)
@@ -138,11 +160,6 @@ def table_of(
     f: Scalar, parameters: Parameters, w: Array, order: int, lower: Table | None = None
 ) -> Table:
     """The differences of this order. `lower`, if known, holds those of the order before."""
-    if len(w) ** (order + 1) >= 2**31:
-        raise ValueError(
-            f"spectral_map: a derivative sums {len(w)} ** {order + 1} terms, which are too many. "
-            "Use a lower order or a smaller matrix."
-        )
     if lower is None and order:
         lower = table_of(f, parameters, w, order - 1)
     return _differences(f, parameters, w, lower, order)
@@ -150,11 +167,12 @@ def table_of(
 
 def expanded(table: Table, n: int, order: int) -> Array:
     """The differences as a symmetric array with `order + 1` axes."""
-    indices = [lax.broadcasted_iota(np.int32, (n,) * (order + 1), a) for a in range(order + 1)]
+    if len(table[0]) == 1:
+        return jnp.broadcast_to(table[0][0], (n,) * (order + 1))
+    line = lax.optimization_barrier(jnp.arange(n, dtype=np.int32))  # too large to fold, once spread
+    indices = [lax.broadcast_in_dim(line, (n,) * (order + 1), [a]) for a in range(order + 1)]
     for end in range(order, 0, -1):
         for i in range(end):
             pair = indices[i : i + 2]
             indices[i : i + 2] = jnp.minimum(*pair), jnp.maximum(*pair)
-    counts = [_rank([0] * m + [np.arange(n)]).astype(np.int32) for m in range(order + 1)]
-    terms = [_at(jnp.asarray(count), index) for count, index in zip(counts[1:], indices[1:])]
-    return _at(table[0], sum(terms, indices[0]))
+    return _at(table[0], _rank(n, indices))

@@ -61,6 +61,18 @@ def staged(f: Callable[..., Value], *avals: Aval) -> tuple[Scalar, Parameters]:
     return Scalar(body, (*body.in_avals, *steps, *map(name, outs))), tuple(jaxpr.consts)
 
 
+def varying(f: Scalar, axes: frozenset[str]) -> Scalar:
+    """f for operands that all vary along these axes of a `shard_map`, as an op's do."""
+
+    def apply(eqn: Eqn, xs: Values) -> Values:
+        xs = [compat.vary(x, axes) for x in xs]
+        return xs if eqn.primitive.name == "pvary" else jaxprs.bind(eqn, xs)
+
+    zeros = lambda: [compat.vary(autodiff.zeros(aval), axes) for aval in f.jaxpr.in_avals]
+    avals = jax.make_jaxpr(zeros)().out_avals
+    return closed(lambda *xs: jaxprs.evaluate(f.jaxpr, xs, apply)[0], avals)
+
+
 def _moved(f: Scalar, place: int, xs: Sequence[Value], tangent: Value) -> Value:
     def apply(eqn: Eqn, pairs: Values) -> Values:
         values, tangents = zip(*map(_pair, pairs)) if pairs else ((), ())
@@ -101,8 +113,8 @@ def _tangent_map(step: _Step, live: Mask) -> Callable[..., Values]:
     return autodiff.tangent_map(step.eqn, live)
 
 
-def _closed(f: Callable[..., Value], avals: Sequence[Aval]) -> Scalar:
-    """`staged`, for a function whose only constants are those of some derivative rule."""
+def closed(f: Callable[..., Value], avals: Sequence[Aval]) -> Scalar:
+    """`staged`, for a function whose only constants are those of some rule."""
     found, constants = staged(f, *avals)
     body, n = found.jaxpr, len(avals)
     bound = dict(zip(body.invars[n:], constants))
@@ -115,14 +127,14 @@ def derivative(f: Scalar, order: int = 1) -> Scalar:
     """In x."""
     if order != 1:
         return derivative(derivative(f, order - 1)) if order else f
-    return _closed(lambda *xs: _moved(f, 0, xs, jnp.ones_like(xs[0])), f.jaxpr.in_avals)
+    return closed(lambda *xs: _moved(f, 0, xs, jnp.ones_like(xs[0])), f.jaxpr.in_avals)
 
 
 @lru_cache(maxsize=512)
 def along(f: Scalar, index: int) -> Scalar:
     """The derivative in one parameter, along a direction that is one more parameter."""
     avals = [*f.jaxpr.in_avals, f.jaxpr.in_avals[index + 1]]
-    return _closed(lambda *xs: _moved(f, index + 1, xs[:-1], xs[-1]), avals)
+    return closed(lambda *xs: _moved(f, index + 1, xs[:-1], xs[-1]), avals)
 
 
 def _noise(jaxpr: Jaxpr, x: Array, parameters: Parameters) -> Array:
@@ -132,7 +144,7 @@ def _noise(jaxpr: Jaxpr, x: Array, parameters: Parameters) -> Array:
         xs, errors = zip(*map(_pair, pairs)) if pairs else ((), ())
         outs, terms = jaxprs.bind(eqn, xs), []
         for i in (i for i, error in enumerate(errors) if error is not None):
-            seeds = [None] * len(xs)
+            seeds: Values = [None] * len(xs)
             seeds[i] = as_dtype(errors[i], eqn.invars[i].aval.dtype)
             terms.append(_pushed(eqn, xs, seeds))
         return list(map(partial(_with_error, terms), outs, range(len(outs))))

@@ -1,26 +1,25 @@
 """Functions of a matrix that are smooth where its eigenvalues or singular values repeat.
 
 As in `factorizations.py`, a private op takes a matrix with its decomposition, which is a constant.
-The op's rule in the matrix accounts for both.
+The op's rule in the matrix accounts for both. `spectral_map` rewrites its function, so it is in
+`prim/rewriting`.
 """
 
 import itertools
-from collections.abc import Callable
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from prim.core.errors import describe
 from prim.core.op import builtin
 from prim.graph.values import add_all
 from prim.ops._divided import Table, expanded, table_of
 from prim.ops._matrices import adjoint, hermitian_part, matrices, product
-from prim.ops._precision import as_dtype, rounded
-from prim.ops._scalar import Parameters, Scalar, along, staged
+from prim.ops._precision import rounded
+from prim.ops._scalar import Parameters, Scalar, along
 
-__all__ = ["polar", "spectral_map"]
+__all__ = ["polar"]
 
 Basis = tuple[Array, Array]  # eigenvalues, and the eigenvectors as columns
 Directions = tuple[Array, ...]
@@ -36,7 +35,7 @@ def _paths(vectors: Array, directions: Directions, dtype: jnp.dtype) -> Array:
     """`e[i, j] * e'[j, k] * ...` in the eigenvectors' basis, summed over the directions' orders."""
     v = vectors.astype(dtype)
     steps = [product(adjoint(v), e.astype(dtype), v) for e in directions]
-    paths = {(i,): step for i, step in enumerate(steps)}
+    paths: dict[tuple[int, ...], Array] = {(i,): step for i, step in enumerate(steps)}
     for size in range(2, len(steps) + 1):
         for chosen in itertools.combinations(range(len(steps)), size):
             without = lambda i, chosen=chosen: paths[tuple(j for j in chosen if j != i)]
@@ -101,50 +100,6 @@ def _sensitivity(
 def _trace(f: Scalar, a: Array, basis: Basis, parameters: Parameters) -> Array:
     """The sum of f over the eigenvalues of one matrix."""
     return jnp.sum(f(basis[0], parameters))
-
-
-def spectral_map(f: Callable[[Array], Array], a: Array) -> Array:
-    """`V @ diag(f(w)) @ V.conj().T`, where w and V are the eigenvalues and eigenvectors of a.
-
-    Its derivatives of every order are right where eigenvalues repeat or nearly repeat.
-
-    Args:
-        f: maps a real scalar to a real or complex one, and is smooth at the eigenvalues. It may
-            close over values that are being differentiated.
-        a: symmetric or Hermitian, of shape `(..., n, n)`. Of any other, the Hermitian part is used.
-
-    >>> import jax, jax.numpy as jnp, prim
-    >>> print(jax.grad(lambda a: prim.spectral_map(jnp.sqrt, a)[0, 0])(jnp.eye(2)))
-    [[0.5 0. ]
-     [0.  0. ]]
-    """
-    if not callable(f):
-        raise TypeError(f"spectral_map: f is {describe(f)}. Give the function first, then a.")
-    given = jnp.asarray(a)
-    a = matrices("spectral_map", "a", given, square=True)
-
-    def checked(x: Array) -> Array:
-        y = f(x)
-        if not jnp.isscalar(y) or isinstance(y, str):
-            raise TypeError(
-                f"spectral_map: f returned {describe(y)} for one eigenvalue. Return a scalar."
-            )
-        return jnp.asarray(y).astype(_common_dtype(x, y))
-
-    like = jax.typeof(a).update(shape=(), dtype=jnp.finfo(a.dtype).dtype, weak_type=False)
-    out = _spectral_map(*staged(checked, like), a)
-    return rounded(out, given) if out.dtype == a.dtype else out
-
-
-@partial(jax.jit, static_argnums=0, inline=True)
-def _spectral_map(f: Scalar, parameters: Parameters, a: Array) -> Array:
-    def each(a: Array) -> Array:
-        basis = _diagonalize(a)
-        return _frechet(f, a, basis, parameters, (), table_of(f, parameters, basis[0], 0))
-
-    if a.size == 0:
-        return as_dtype(a, _common_dtype(a, f.jaxpr.out_avals[0].dtype))
-    return jnp.vectorize(each, signature="(n,n)->(n,n)")(hermitian_part(a))
 
 
 @builtin(wrt=())

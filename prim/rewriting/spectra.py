@@ -180,7 +180,8 @@ def _decomposed(eqn: Eqn, around: Surroundings) -> tuple[Array, Array, Array]:
     (x,) = around.operands(eqn)
     if call := call_of(eqn):
         triangle = call.attributes()["UPLO"]
-        return from_triangle(wide(x), triangle == "L"), *eigh(lax.stop_gradient(wide(x)), triangle)
+        values, vectors = eigh(lax.stop_gradient(wide(x)), triangle)
+        return from_triangle(wide(x), triangle == "L"), values, vectors
     vectors, values = jaxprs.bind(eqn, [lax.stop_gradient(x)])
     return hermitian_part(x), values, vectors
 
