@@ -292,6 +292,7 @@ _FUNCTIONS = {
     "xlogy xlog1py": _smooth(_S.LOGARITHM, op="xlogy"),
     "divide reciprocal": _smooth(_S.POLE),
     "_with_value": _each(_C.PIECEWISE),
+    "_powers": _smooth(),
     "det": _body(Form.GROUP, singular=_S.DETERMINANT, op=_ITSELF),
     "norm": _body(Form.GROUP, singular=_S.ORIGIN, op=_ITSELF),
     "std": _body(Form.GROUP, singular=_S.ORIGIN),

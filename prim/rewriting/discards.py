@@ -22,6 +22,7 @@ from prim.graph.traits import Form, Layout, Selects
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Mask, Var
 from prim.rewriting import regions
 from prim.rewriting.coverage import covered
+from prim.rewriting.stand_in import is_choice
 from prim.rewriting.zeros import Zeros
 
 
@@ -151,7 +152,7 @@ class Discards:
                 else max(map(self.level_of, self.outputs(eqn)))
             )
         if selects is Selects.CASE:
-            return Discard.ANYTHING
+            return inherited if i == 2 and is_choice(eqn) else Discard.ANYTHING
         by_value = selects or self.has_zero_factor(eqn, i) or self.has_masked_logits(eqn, i)
         return max(inherited, Discard.NUMBERS) if by_value else inherited
 

@@ -35,52 +35,82 @@ def _exponent(eqn: Eqn, around: Surroundings) -> Value:
     return around.number(eqn.invars[1]) if primitive is lax.pow_p else None
 
 
+def _is_even_power(eqn: Eqn, around: Surroundings) -> bool:
+    exponent = _exponent(eqn, around)
+    return isinstance(exponent, (int, float)) and exponent > 0 and exponent % 2 == 0
+
+
 def even_power_of_a_root(eqn: Eqn, around: Surroundings) -> Value:
     """norm(x) ** 2 = sum(x ** 2), which has no kink."""
-    exponent = _exponent(eqn, around)
-    if not (isinstance(exponent, (int, float)) and exponent > 0 and exponent % 2 == 0):
+    if not _is_even_power(eqn, around):
         return None
-    base, shape = eqn.invars[0], eqn.outvars[0].aval.shape
-    if square := _radicand(base, around):
-        return jnp.broadcast_to(square() ** int(exponent // 2), shape)
+    base, half = eqn.invars[0], int(_exponent(eqn, around) // 2)
+    if square := radicand(base, around):
+        return jnp.broadcast_to(square() ** half, eqn.outvars[0].aval.shape)
     if square := _square_of_a_multiple(base, around, _DEEPEST):
-        # Squaring each factor by itself can overflow, so that is done only at the kink.
-        usual = jaxprs.bind(eqn, around.operands(eqn))[0]
-        return jnp.where(around.read(base) == 0, square() ** int(exponent // 2), usual)
+        # Squaring each factor by itself can overflow, so the formula serves where they disagree.
+        size, squared = around.read(base), square()
+        agree = (size == 0) | (abs(squared / size - size) < 1e-3 * abs(size))
+        return jnp.where(agree, squared**half, jaxprs.bind(eqn, around.operands(eqn))[0])
+    return None
+
+
+def _root_and_its_multiple(eqn: Eqn, around: Surroundings) -> tuple[Atom, Eqn] | None:
+    for multiple, root in (eqn.invars, eqn.invars[::-1]) if eqn.primitive is lax.mul_p else ():
+        inner = around.maker(multiple, lax.mul_p, lax.div_p, lax.neg_p)
+        if inner is None or sum(atom is root for atom in inner.invars) != 1:
+            continue
+        is_divisor = inner.primitive is lax.div_p and inner.invars[1] is root
+        if not is_divisor and radicand(root, around):
+            return root, inner
     return None
 
 
 def root_times_its_multiple(eqn: Eqn, around: Surroundings) -> Value:
     """(c r) r = c r ** 2, which is how Python reads `-0.5 * r * r`."""
-    if eqn.primitive is not lax.mul_p:
+    if not (found := _root_and_its_multiple(eqn, around)):
         return None
-    for multiple, root in (eqn.invars, eqn.invars[::-1]):
-        inner = around.maker(multiple, lax.mul_p, lax.div_p, lax.neg_p)
-        if inner is None or sum(atom is root for atom in inner.invars) != 1:
-            continue
-        is_divisor = inner.primitive is lax.div_p and inner.invars[1] is root
-        if not is_divisor and (square := _radicand(root, around)):
-            xs = [square() if atom is root else around.read(atom) for atom in inner.invars]
-            return jaxprs.bind(inner, xs)[0]
-    return None
+    root, inner = found
+    square = radicand(root, around)()  # type: ignore[misc]
+    return jaxprs.bind(inner, [square if x is root else around.read(x) for x in inner.invars])[0]
 
 
-def _radicand(atom: Atom, around: Surroundings) -> Callable[[], Array] | None:
+def squares_a_root(eqn: Eqn, around: Surroundings) -> bool:
+    """Whether one of those two identities takes the root out of the equation."""
+    if _is_even_power(eqn, around) and _square_of_a_multiple(eqn.invars[0], around, _DEEPEST):
+        return True
+    return _root_and_its_multiple(eqn, around) is not None
+
+
+def is_root(eqn: Eqn) -> bool:
+    """Whether it is a square root, or the length of a vector."""
+    if eqn.primitive is lax.abs_p:
+        return is_complex(eqn.invars[0].aval)
+    name = our_op(eqn) or library.function_of(eqn)
+    if name == "norm":
+        return _two_norm_axes(eqn) is not None
+    return eqn.primitive is lax.sqrt_p or name in ("sqrt", "hypot")
+
+
+def radicand(atom: Atom, around: Surroundings) -> Callable[[], Array] | None:
     """If the atom is a square root, how to compute what it is the root of."""
     eqn = around.maker(atom)
     if eqn is None or len(eqn.outvars) != 1 or is_complex(atom.aval):
         return None
-    primitive, xs = eqn.primitive, around.operands(eqn)
-    if primitive is lax.sqrt_p or (primitive is lax.pow_p and around.number(eqn.invars[1]) == 0.5):
-        root = around.read(atom)  # where it is NaN, the derivatives stay so
-        return lambda: xs[0] * lax.stop_gradient(jnp.where(jnp.isnan(root), root, 1))
-    if (axes := _two_norm_axes(eqn)) is not None:
-        return lambda: jnp.sum(xs[0] ** 2, axes).reshape(atom.aval.shape)
-    if "hypot" in (our_op(eqn), library.function_of(eqn)):
-        return lambda: xs[0] ** 2 + xs[1] ** 2
-    if primitive is lax.abs_p and is_complex(eqn.invars[0].aval):
-        return lambda: xs[0].real ** 2 + xs[0].imag ** 2
-    return None
+    is_power = eqn.primitive is lax.pow_p and around.number(eqn.invars[1]) == 0.5
+
+    def square() -> Array:
+        xs, root = around.operands(eqn), around.read(atom)
+        if is_power or eqn.primitive is lax.sqrt_p or our_op(eqn) == "sqrt":
+            # Where the root is NaN, the derivatives stay so.
+            return xs[0] * lax.stop_gradient(jnp.where(jnp.isnan(root), root, 1))
+        if eqn.primitive is lax.abs_p:
+            return xs[0].real ** 2 + xs[0].imag ** 2
+        if len(xs) == 2:
+            return xs[0] ** 2 + xs[1] ** 2
+        return jnp.sum(xs[0] ** 2, _two_norm_axes(eqn)).reshape(atom.aval.shape)
+
+    return square if is_power or is_root(eqn) else None
 
 
 def _square_of_a_multiple(
@@ -94,7 +124,7 @@ def _square_of_a_multiple(
     moves = is_single and traits_of(eqn).layout is Layout.MOVES
     scales = eqn.primitive in (lax.mul_p, lax.div_p, lax.neg_p)
     if not (moves or scales) or depth == 0 or is_complex(atom.aval):
-        return _radicand(atom, around)
+        return radicand(atom, around)
     primitive, factors = eqn.primitive, eqn.invars[: 1 + (eqn.primitive is lax.mul_p)]
     squares = [_square_of_a_multiple(factor, around, depth - 1) for factor in factors]
     if primitive is lax.neg_p or not any(squares):

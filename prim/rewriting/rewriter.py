@@ -14,7 +14,10 @@ from prim.graph.dataflow import smooth_variables
 from prim.graph.surroundings import Surroundings
 from prim.graph.types import Eqn, Jaxpr, Value, Values
 from prim.rewriting import equivalents, identities
+from prim.rewriting.overflow import Overflows
+from prim.rewriting.plateaus import with_plateaus
 from prim.rewriting.regions import is_region
+from prim.rewriting.removable import with_series
 from prim.rewriting.shields import shielded
 from prim.rewriting.spectra import with_traces
 from prim.rewriting.stand_in import standing_in
@@ -31,10 +34,12 @@ def _opens(eqn: Eqn) -> bool:
 
 
 def rewritten(jaxpr: Jaxpr) -> Jaxpr:
-    """A jaxpr of the same type and values: first with ops and identities put in, then shielded."""
+    """A jaxpr of the same type and values: first with series, ops and identities put in, then with
+    no derivative through the entries that are locally constant or are discarded."""
     body, tracers = jaxprs.without_tracers(jaxpr)
     with Settings.current().lenient().entered():
-        body = shielded(jax.make_jaxpr(lambda *xs: _substitute(body, xs))(*body.in_avals))
+        substituted = jax.make_jaxpr(lambda *xs: _substitute(body, xs))(*body.in_avals)
+        body = shielded(with_plateaus(substituted))
     constants = dict(zip([*body.constvars, *body.invars], [*body.consts, *tracers]))
     return compat.build_jaxpr(
         jaxpr, constants, body.invars[len(tracers) :], body.outvars, body.eqns
@@ -47,7 +52,9 @@ def _run_rewritten(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
 
 def _substitute(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
     jaxpr = with_traces(walker.opened(jaxpr, _opens), rewritten)
+    jaxpr = walker.opened(with_series(jaxpr), _opens)
     smooth, around = smooth_variables(jaxpr, (True,) * len(args)), Surroundings(jaxpr, args)
+    overflows = Overflows(jaxpr, around, smooth)
 
     def replace(eqn: Eqn, xs: Values) -> Values:
         if smooth.isdisjoint(eqn.outvars):
@@ -56,6 +63,7 @@ def _substitute(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
             return Recomputed(rewritten(call.body()), call.settings)(*xs)
         equals = (identity(eqn, around) for identity in identities.ALL)
         better = next((equal for equal in equals if equal is not None), None)
+        better = overflows.repair(eqn) if better is None else better
         if better is None and (op := equivalents.op_for(eqn)):
             better = op(*xs)
             if equivalents.computes_the_same_bits(eqn, op, xs):

@@ -1,0 +1,198 @@
+"""Find the formulas that are smoother at a point than the chain rule can tell.
+
+The points are where a root is 0 and where a guard such as `t == 0` holds. Round each, every
+elementwise function of that value is expanded. One is repaired where singular terms have just
+cancelled in it, as the odd powers of r do in `cos(r)` and the jump does in a guarded quotient.
+"""
+
+import math
+from collections.abc import Container, Iterator
+from typing import NamedTuple
+
+import jax
+from jax import lax
+
+from prim.graph import jaxprs
+from prim.graph.bounds import Bounds
+from prim.graph.dataflow import among, is_complex, is_copy, is_inexact, smooth_variables, variables
+from prim.graph.equations import our_op, traits_of
+from prim.graph.merging import merged
+from prim.graph.surroundings import Surroundings
+from prim.graph.traits import Layout
+from prim.graph.types import Atom, Eqn, Jaxpr, Value, Values, Var
+from prim.rewriting import identities
+from prim.rewriting.germs import Formulas, Germ, Point
+from prim.rewriting.laurent import NoSeries
+from prim.rewriting.neighbourhoods import Patch, patch_for, smoothness, unit_for
+
+_FIRST_LOOK = 8  # terms, which show whether some cancel
+_ORDERINGS = (lax.lt_p, lax.le_p, lax.gt_p, lax.ge_p)
+
+
+class _Found(NamedTuple):
+    point: Point
+    germ: Germ
+
+
+def with_series(jaxpr: Jaxpr) -> Jaxpr:
+    """The same values. Near such a point, a formula takes its derivatives from its series."""
+    if not any(_is_root(eqn) or _is_test(eqn) for eqn in jaxpr.eqns):
+        return jaxpr
+    body = merged(jaxpr)
+    found = _search(body)
+    formulas, patches = Formulas(body, found), dict[Var, Patch]()
+    for var, (point, germ) in found.items():
+        expand = lambda width, unit, var=var, point=point: _germ_of(
+            var, formulas, point, width, unit
+        )
+        try:
+            patches[var] = patch_for(point, var.aval.dtype, expand, unit_for(germ))
+        except NoSeries:
+            continue
+    if not patches:
+        return jaxpr
+    smooth = smooth_variables(body, (True,) * len(body.invars))
+
+    def run(*args: Value) -> Values:
+        around = Surroundings(body, args)
+
+        def apply(eqn: Eqn, xs: Values) -> Values:
+            pairs = zip(eqn.outvars, jaxprs.bind(eqn, xs))
+            return [patches[v].applied(y, around, smooth) if v in patches else y for v, y in pairs]
+
+        return around.run(body, jaxprs.keeping_sources(apply))
+
+    return jax.make_jaxpr(run)(*body.in_avals)
+
+
+def _germ_of(var: Var, formulas: Formulas, point: Point, width: int, unit: float) -> Germ:
+    for eqn, germ in formulas.expand(point, width, unit):
+        if eqn.outvars[0] is var:
+            return germ
+    raise NoSeries
+
+
+def _search(jaxpr: Jaxpr) -> dict[Var, _Found]:
+    formulas, bounds = Formulas(jaxpr), Bounds(jaxpr)
+    smooth = smooth_variables(jaxpr, (True,) * len(jaxpr.invars))
+    roots = [p for eqn in jaxpr.eqns for p in _zeros_of_roots(eqn, formulas, bounds, smooth)]
+    guards = [p for eqn in jaxpr.eqns for p in _guarded_points(eqn, formulas, bounds, smooth)]
+    found: dict[Var, _Found] = {}
+    of_roots: set[Var] = set()
+    for point in dict.fromkeys(roots + guards):
+        if not point.is_root and point.var in of_roots:
+            continue
+        steps = list(formulas.expand(point, _FIRST_LOOK))
+        if point.is_root:
+            of_roots.update([point.var, *(eqn.outvars[0] for eqn, _ in steps)])
+        for var, germ in _improved(point, steps, formulas.around).items():
+            order = lambda found: smoothness(found.germ, found.point)
+            if var not in found or order(_Found(point, germ)) > order(found[var]):
+                found[var] = _Found(point, germ)
+    return _outermost(jaxpr, found)
+
+
+def _improved(point: Point, steps: list[tuple[Eqn, Germ]], around: Surroundings) -> dict[Var, Germ]:
+    """The results that have more derivatives at the point than the chain rule gives them."""
+    right = {point.var: 1 if point.is_root and point.power == 1 else math.inf}  # below this order
+    found = {}
+    for eqn, germ in steps:
+        var, exists = eqn.outvars[0], smoothness(germ, point)
+        given = min(right.get(x, math.inf) for x in variables(eqn.invars)) if germ.at else 0
+        if not is_inexact(var.aval):
+            given = exists
+        elif exists > max(given, 1):
+            if not identities.squares_a_root(eqn, around):
+                found[var] = germ
+            given = exists
+        right[var] = min(given, exists)
+    return found
+
+
+def _outermost(jaxpr: Jaxpr, found: dict[Var, _Found]) -> dict[Var, _Found]:
+    """Without those that serve only a formula that is repaired as a whole."""
+    kept = {}
+    for point in dict.fromkeys(point for point, _ in found.values()):
+        own = {var for var in found if found[var].point == point}
+        whole = {var for var in own if not found[var].germ.limits}
+        needed = set(variables(jaxpr.outvars))
+        for eqn in reversed(jaxpr.eqns):
+            if eqn.effects or any(var in needed and var not in whole for var in eqn.outvars):
+                needed.update(variables(eqn.invars))
+        kept.update({var: found[var] for var in own & needed})
+    return kept
+
+
+def _is_root(eqn: Eqn) -> bool:
+    return eqn.primitive in (lax.rsqrt_p, lax.pow_p) or identities.is_root(eqn)
+
+
+def _is_test(eqn: Eqn) -> bool:
+    return eqn.primitive in (lax.eq_p, lax.ne_p, *_ORDERINGS)
+
+
+def _zeros_of_roots(
+    eqn: Eqn, formulas: Formulas, bounds: Bounds, smooth: Container[Var]
+) -> Iterator[Point]:
+    """What is under the root comes first, and then whatever that is a multiple of."""
+    if not _is_root(eqn) or eqn.outvars[0] not in smooth or is_complex(eqn.outvars[0].aval):
+        return
+    if eqn.primitive is lax.pow_p and (formulas.number(eqn.invars[1]) or 0) % 1 != 0.5:
+        return
+    if eqn.primitive not in (lax.sqrt_p, lax.rsqrt_p, lax.pow_p) and our_op(eqn) != "sqrt":
+        yield Point(eqn.outvars[0], is_root=True)
+        return
+    atom = eqn.invars[0]
+    while bounds[atom][0] <= 0:
+        yield Point(atom, power=2, is_root=True, is_bounded=bounds[atom][0] == 0)
+        inner = formulas.around.maker(atom)
+        scales = inner and inner.primitive in (lax.mul_p, lax.div_p, lax.select_n_p)
+        if not inner or not (scales or is_copy(inner)):
+            return
+        factors = inner.invars[: 1 if inner.primitive is lax.div_p else None]
+        moving = [x for x, moves in zip(factors, among(factors, smooth)) if moves]
+        if len(moving) > 1:
+            moving = [x for x in moving if bounds[x][0] == 0]
+        if not moving:
+            return
+        atom = max(moving, key=lambda x: x.aval.ndim)
+
+
+def _guarded_points(
+    eqn: Eqn, formulas: Formulas, bounds: Bounds, smooth: Container[Var]
+) -> Iterator[Point]:
+    if not _is_test(eqn) or not any(among(eqn.invars, smooth)) or is_complex(eqn.invars[0].aval):
+        return
+    var, centre = eqn.invars[:: 1 if among(eqn.invars, smooth)[0] else -1]
+    if eqn.primitive in _ORDERINGS and not formulas.number(centre) == 0 == bounds[var][0]:
+        return
+    yield from _solutions(var, centre, formulas, smooth)
+
+
+def _solutions(
+    var: Var, centre: Atom | float, formulas: Formulas, smooth: Container[Var]
+) -> Iterator[Point]:
+    """`var == centre`, and then what that may mean for the value that `var` is a function of."""
+    while True:
+        if not isinstance(centre, float) and (number := formulas.number(centre)) is not None:
+            centre = number
+        yield Point(var, centre)
+        eqn = formulas.around.maker(var)
+        if eqn is None or not (is_copy(eqn) or traits_of(eqn).layout is Layout.ENTRYWISE):
+            return
+        moves = among(eqn.invars, smooth)
+        var, others = eqn.invars[moves.index(True)], eqn.invars[moves.index(True) - 1]
+        if is_complex(var.aval) or not isinstance(centre, float):
+            return
+        if is_copy(eqn):
+            continue
+        if centre:
+            return
+        if eqn.primitive is lax.sub_p:
+            centre = others
+        elif eqn.primitive is lax.add_p and (number := formulas.number(others)) is not None:
+            centre = -number
+        elif eqn.primitive is lax.log_p:
+            centre = 1.0
+        elif eqn.primitive not in (lax.mul_p, lax.div_p) and len(eqn.invars) > 1:
+            return
