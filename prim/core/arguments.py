@@ -57,6 +57,8 @@ class Point:
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> None:
+        self._tree: Any
+        self._out_tree: Any
         given, self.name = _listed(name, argnums), getattr(f, "__name__", "f")
         self.places = [i % len(args) for i in given if -len(args) <= i < len(args)]
         if len(set(self.places)) != len(given):

@@ -235,7 +235,7 @@ def _steady(carry: Values, step: Step, carrier: Carrier) -> Values:
     """The carry, with every part that some iteration gives it."""
     for rounds in () if carrier is ARRAYS else itertools.count():
         grown = _filled(carry, jax.eval_shape(step, carry), carrier)
-        if jax.tree.structure(grown) == jax.tree.structure(carry):
+        if [jax.tree.structure(grown)] == [jax.tree.structure(carry)]:
             break
         carry = grown if rounds < 2 else list(map(carrier.widest, grown, carry))
     return carry

@@ -42,7 +42,7 @@ def covered(eqn: Eqn, i: int, result: int, sure: np.ndarray, constants: Constant
     varies = lambda array, b: np.ndim(array) and np.shape(array)[b - len(out)] != 1
     whole = {a for b, a in ties if sum(bool(varies(c, b)) for c in (*coordinates, chosen)) == 1}
     seen = np.zeros([1 if a in whole else n for a, n in enumerate(shape)], bool)
-    index = [0 if a in whole else c for a, c in enumerate(coordinates)]
-    chosen, *index = np.broadcast_arrays(chosen, *index)
-    seen[tuple(c[chosen] for c in index)] = chosen.any()
+    index = [np.int32(0) if a in whole else c for a, c in enumerate(coordinates)]
+    chosen, *at = np.broadcast_arrays(chosen, *index)
+    seen[tuple(c[chosen] for c in at)] = chosen.any()
     return places.narrowest(seen)

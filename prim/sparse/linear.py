@@ -159,7 +159,10 @@ def _multiplied(part: Part, eqn: Eqn, i: int, matrix: Value, known: np.ndarray |
     at, dense = {own[axis]: c for axis, c in part.at.items()}, [own[axis] for axis in part.dense]
     is_sum = any(label not in out for label in at)
     if is_sum and known is not None and moves.is_thin(known):  # then its free axes are sparse too
-        shared, free = [label for label in other if label in at], [x for x in other if x not in own]
+        shared, its_own = (
+            [label for label in other if label in at],
+            [x for x in other if x not in own],
+        )
         sizes = tuple(known.shape[other.index(label)] for label in shared)
         pattern = (known != 0).any(
             tuple(a for a, x in enumerate(other) if x in dense), keepdims=True
@@ -171,7 +174,7 @@ def _multiplied(part: Part, eqn: Eqn, i: int, matrix: Value, known: np.ndarray |
         records, entries, real = join(keys[0], keys[1], math.prod(sizes), part.support.size)
         part = part.picked(records, real)
         at = {own[axis]: c for axis, c in part.at.items()}
-        at |= {x: take(nonzero[x], entries) for x in free if known.shape[other.index(x)] != 1}
+        at |= {x: take(nonzero[x], entries) for x in its_own if known.shape[other.index(x)] != 1}
     inner = [label for label in out if label not in at]
     shape = (part.inputs[0].width, *(aval.shape[out.index(label)] for label in inner))
     rest = [label for label in other if label not in at]

@@ -56,7 +56,7 @@ def _unrolled(eqn: Eqn) -> Callable[..., Values] | None:
     turn = -1 if eqn.params["reverse"] else 1
 
     def run(*xs: Value) -> Values:
-        (constants, carry, sequences), ys = bodies.loop_parts(eqn, list(xs)), []
+        (constants, carry, sequences), ys = bodies.loop_parts(eqn, list(xs)), list[Values]()
         for k in range(length)[::turn]:
             items = [lax.index_in_dim(x, k, keepdims=False) for x in sequences]
             outs = _run(step, [*constants, *carry, *items])

@@ -28,7 +28,7 @@ def _tie(coordinate: Value, size: int) -> int | None:
 
 
 def is_thin(mask: np.ndarray) -> bool:
-    return mask.size > _LONG and np.count_nonzero(mask) <= _THIN * mask.size
+    return mask.size > _LONG and int(np.count_nonzero(mask)) <= _THIN * mask.size
 
 
 def _any_but(mask: Value, axes: list[int]) -> Value:

@@ -104,7 +104,7 @@ def _operator(
         key = name, order, sparse, count, results
         found, rest = run_compiled(key, compute, point.jaxpr, point.leaves)
         leaves = iter(found)
-        nested = lambda depth: (
+        nested: Callable[[int], Any] = lambda depth: (
             next(leaves) if not depth else point.like_point(nested(depth - 1) for _ in range(count))
         )
         result = point.like_out(nested(order) for _ in range(results))

@@ -122,7 +122,7 @@ def _raised(part: Part, indices: Values, slope: Part) -> Part:
     )
 
 
-def coordinates(parts: Sequence[Part], shapes: Sequence[Shape]) -> tuple[Array, Array, bool]:
+def coordinates(parts: Sequence[Part], shapes: Sequence[Shape]) -> tuple[Array, Value, bool]:
     """(the entries, their indices, whether none repeats), for parts in inputs of these shapes."""
     stored = sum(len(part) * part.support.size for part in parts)
     needed = sum(len(part) * np.count_nonzero(part.support) for part in parts)

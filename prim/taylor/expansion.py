@@ -154,7 +154,7 @@ class Expansion:
         """One Laplacian of another."""
 
         def once(*args: Value) -> Values:
-            inner = replace(self, fixed=args[: len(self.fixed)], xs=args[len(self.fixed) :])
+            inner = replace(self, fixed=[*args[: len(self.fixed)]], xs=[*args[len(self.fixed) :]])
             return [*inner.summed(2, first)[1], *inner.aux]
 
         jaxpr = tracing.trace(once, self.jaxpr.in_avals).jaxpr

@@ -125,7 +125,7 @@ def partials(
     """
     require_function("partials", f, argnums)
     try:
-        given = [tuple(None if isinstance(index, str) else index) for index in indices]  # type: ignore[arg-type]
+        given: Any = [tuple(None if isinstance(index, str) else index) for index in indices]  # type: ignore[arg-type]
     except TypeError:
         raise TypeError(
             f"partials: indices is {indices!r}. Give a list of tuples, like [(0,), (0, 1)] or "

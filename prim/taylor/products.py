@@ -27,7 +27,7 @@ def sparse_product(space: Space, eqn: Eqn, xs: Values, linear: Callable[[Values]
     if not any(_slots.are_few(xs[i].slots, count) for i in jets):
         return None
     crossed = None
-    if len(jets) == 2 and space.order > 1 and not _are_disjoint(*xs, count):
+    if len(jets) == 2 and space.order > 1 and not _are_disjoint(xs[0], xs[1], count):
         crossed = _crossed(space, eqn, xs) if space.order == 2 and space.collapsed else None
         if crossed is None:
             return None

@@ -83,7 +83,8 @@ def jet(
 
 def _by_leaf(place: int, primal: Any, series: Any) -> list[Values]:
     """A list of terms for each of the primal's arrays."""
-    tree, shapes = jax.tree.structure(primal), list(map(np.shape, jax.tree.leaves(primal)))
+    tree: Any = jax.tree.structure(primal)
+    shapes = list(map(np.shape, jax.tree.leaves(primal)))
 
     def by_order() -> list[Values]:
         terms = [tree.flatten_up_to(term) for term in series]

@@ -4,7 +4,7 @@ Its cost is exponential in the order, and it takes a pass for each direction and
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ def by_nested_grad(space: Space, jaxpr: Jaxpr, args: Values, wanted: int) -> Val
     return [jet(i) if moves(i) else out for i, out in enumerate(outs)]
 
 
-def _at(t: Array, x: Value, line: Values, direction: Array) -> Value:
+def _at(t: Array, x: Value, line: Sequence[Value], direction: Array) -> Value:
     terms = (jnp.asarray(c)[direction] * t**k for k, c in enumerate(line, 1) if c is not None)
     return add_all([x, *(term.astype(x.dtype) for term in terms)])
 
