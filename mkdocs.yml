@@ -20,11 +20,13 @@ validation:
   anchors: warn
 nav:
   - Start: index.md
-  - rules.md
-  - checking.md
+  - recipes.md
+  - sparse.md
   - high-order.md
   - rewriting.md
   - matrix-functions.md
+  - rules.md
+  - checking.md
   - programs.md
   - coming-from.md
   - policies.md

@@ -1,5 +1,6 @@
 """The code in the docs and the notebooks runs, and the generated table is current."""
 
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -7,6 +8,9 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
+
+import composite_rules
+import prim
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.S | re.M)
@@ -23,6 +27,17 @@ def test_examples_print_what_the_page_shows(page, capsys):
     for code, shown in EXAMPLE.findall(page.read_text()):
         exec(compile(code, page.name, "exec"), namespace)
         assert capsys.readouterr().out.split() == shown.split(), code
+
+
+def test_the_readme_shows_the_rule_as_it_is_written():
+    source = inspect.getsource(composite_rules.index_add_double_grad)
+    assert source in (ROOT / "README.md").read_text()
+
+
+def test_the_reference_has_every_public_name():
+    listed = set(re.findall(r"^::: (.*)", (ROOT / "docs" / "api.md").read_text(), re.M))
+    modules = {name: getattr(prim, name).__module__ for name in prim.__all__}
+    assert not [name for name, at in modules.items() if listed.isdisjoint([at, f"{at}.{name}"])]
 
 
 @pytest.mark.slow

@@ -188,9 +188,8 @@ def _sparse(name: str, jaxpr: Jaxpr, args: Values, moving: Mask, order: int) -> 
         layout = _blocks_of(jaxpr, moving, order)
         entries = sum(math.prod(shape) for _, _, shape, _ in layout)
         if entries * (1 + max(len(shape) for _, _, shape, _ in layout)) > limits.LARGEST:
-            where = ", after ".join(
-                described(eqn) for eqn in dict.fromkeys([error.at, error.after]) if eqn
-            )
+            lines = (described(eqn) for eqn in (error.at, error.after) if eqn)
+            where = ", after ".join(dict.fromkeys(lines))
             count = error.entries if isinstance(error, limits.TooFull) else entries
             raise MemoryError(
                 f"{name}: the result is not sparse enough to fit. It fills in to {count:,} entries"
