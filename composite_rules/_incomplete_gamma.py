@@ -122,12 +122,11 @@ def _by_powers(a: Array, y: Array, start: _Series, order: int) -> Array:
 
 
 def _by_recurrence(a: Array, y: Array, start: _Series, order: int) -> Array:
-    """The same from `y p' = (a - 1 - y) p`. This cancels near y = 0, and Leibniz's near y = a."""
-    before, series = start, start
+    """The same for y >= 1, from `y p' = (a - 1 - y) p`. Leibniz's terms cancel near y = a."""
+    before, series, weight, y = start, start, _weight(a, y, 1), jnp.maximum(y, 1)
     for n in range(order):
         moved = _times_line(series, (a - y) - (n + 1))
         before, series = series, [(m - n * b) / y for m, b in zip(moved, before)]
-    weight = _weight(a, y, 1)
     return weight * jnp.where(weight == 0, 0, series[-1])
 
 
@@ -141,5 +140,5 @@ def gammainc_partial(a: Array, y: Array, i: int, j: int) -> Array:
         density = _times_line(_growth(a, log_y, i), a)
         value = _by_powers(a, y, density, j - 1)
         if j > 1:
-            value = jnp.where(y < 1, value, _by_recurrence(a, jnp.maximum(y, 1), density, j - 1))
+            value = jnp.where(y < 1, value, _by_recurrence(a, y, density, j - 1))
     return _nan_where((a < 0) | (y < 0), math.gamma(i + 1) * value)

@@ -1,6 +1,7 @@
 """Rules for norms and spreads."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from composite_rules._reducing import (
     tied,
     with_axes,
 )
+from prim.core.op import builtin
 from prim.ops._arguments import Shape
 from prim.ops._precision import summable
 from prim.ops.norms import (
@@ -41,6 +43,23 @@ def _phased_power_grad(x: Array, out_grad: Array, degree: float, spin: int) -> C
     return total(term(a, -1) if a else None, term(b, 1).conj() if b else None)
 
 
+@builtin(wrt="x", attrs="axis", kind="linear")
+def _short_sum(x: Array, axis: int) -> Array:
+    return reduce(jnp.add, (lax.index_in_dim(x, k, axis) for k in range(x.shape[axis])))
+
+
+@_short_sum.grad
+def _short_sum_grad(x_shape: Shape, out_grad: Array) -> Array:
+    return jnp.broadcast_to(out_grad, x_shape)
+
+
+def _dot(a: Array, b: Array, axes: Shape) -> Array:
+    """`inner`, written out for short vectors: XLA fuses sums of slices, but not reductions."""
+    size = a.shape[axes[0]] if len(axes) == 1 else None
+    is_short = isinstance(size, int) and 0 < size <= 8
+    return _short_sum(a * b, axes[0]) if is_short else inner(a, b, axes)
+
+
 @_norm_slope.grad
 def _norm_slope_grad(
     x: Array, length: Array, out: Array, out_grad: Array, p: float, axes: Shape
@@ -51,12 +70,12 @@ def _norm_slope_grad(
     """
     unit, v = out if p == 2 else ratio(x, jnp.where(length == 0, 1, length)), out_grad
     bent = v.conj() if p == 2 else _phased_power_grad(unit, v, p - 1, -1)
-    radial = inner(out, v, axes).real
+    radial = _dot(out, v, axes).real
     if not jnp.iscomplexobj(x):
         top = dominant(out * unit)
         others = (1 - top) * out
-        bent = bent * jnp.where(top == 1, inner(others, unit, axes), 1)
-        radial = jnp.where(top == 1, inner(others, v, axes), radial)
+        bent = bent * jnp.where(top == 1, _dot(others, unit, axes), 1)
+        radial = jnp.where(top == 1, _dot(others, v, axes), radial)
     return (bent - (p - 1) * out * radial) / length, None
 
 
@@ -116,7 +135,7 @@ def norm_double_grad(
 
     def guarded() -> tuple[Array, Array]:
         slope = _norm_slope(x, length, p, axes)
-        return g * _norm_slope_grad(x, length, slope, v, p, axes)[0], inner(slope, v, axes)
+        return g * _norm_slope_grad(x, length, slope, v, p, axes)[0], _dot(slope, v, axes)
 
     def plain() -> tuple[Array, Array]:
         r = 1 / length

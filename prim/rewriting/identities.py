@@ -254,10 +254,10 @@ def unscaled_bessel_function(eqn: Eqn, around: Surroundings) -> Value:
 def polygamma_of_a_known_order(eqn: Eqn, around: Surroundings) -> Value:
     """JAX's order is an operand, and ours an attribute."""
     n = around.number(eqn.invars[0]) if eqn.primitive is lax.polygamma_p else None
-    if n is None or not (0 <= n <= _HIGHEST_POLYGAMMA and n == int(n)):
+    if n is None or n not in range(_HIGHEST_POLYGAMMA + 1):
         return None
     x = jnp.broadcast_to(around.read(eqn.invars[1]), eqn.outvars[0].aval.shape)
-    return ops.polygamma(x, int(n))
+    return ops.polygamma(x, int(n.real))
 
 
 ALL = (
