@@ -10,6 +10,7 @@ import numpy as np
 
 from prim.checking.assumptions import kind_rows, operator_rows
 from prim.checking.blame import blamed, ops_inside
+from prim.checking.boundaries import Tie, find_ties
 from prim.checking.precision import runs_in_float64
 from prim.checking.references import forward_rows, reverse_rows
 from prim.checking.report import Report, Row
@@ -38,7 +39,8 @@ def check(
 
     The references are `jax.grad` of the same function with no rules, and central differences in
     float64. An op's kind and the high-order operators are checked too. If a comparison fails, each
-    op inside f is checked at the values it was called with.
+    op inside f is checked at the values it was called with. The report also lists the `ties`, as
+    `explain` does.
 
     Args:
         args: f's arguments, which may be pytrees. Their floats are differentiated.
@@ -69,7 +71,15 @@ def check(
         for inner in ops_inside(subject, int(order)):
             if failed := [row for row in run(inner) if row.status == "failed"]:
                 rows += failed
-    return Report(subject.name, tuple(rows))
+    return Report(subject.name, tuple(rows), _ties(subject))
+
+
+def _ties(f: Subject) -> tuple[Tie, ...]:
+    inputs = list(map(jnp.asarray, f.inputs))
+    try:
+        return find_ties(jax.make_jaxpr(f)(inputs), inputs)
+    except Exception:  # f needs its values or raises, and the rows say so
+        return ()
 
 
 def _rows(f: Subject, order: int, modes: Sequence[str], rtol: float | None, seed: int) -> list[Row]:

@@ -1,7 +1,7 @@
 """`prim.explain`: where a NaN or an infinity in a derivative was born."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 from jax.extend import source_info_util
 
 from prim.checking import derivatives
-from prim.checking.remedies import FOR_AN_OVERFLOW, for_an_input, remedy_for
+from prim.checking.boundaries import Tie, find_ties
+from prim.checking.remedies import FOR_AN_OVERFLOW, FOR_REPEATS, for_an_input, remedy_for
 from prim.checking.subject import Flat, Subject
 from prim.checking.suspects import Evidence, disarmed, find_suspects, is_users_group
 from prim.graph import jaxprs, walker
@@ -33,6 +34,7 @@ class Explanation:
         op, source: the op at fault, and the file and line that call it.
         input, entry: the first entry of f's inputs whose derivative is not finite, or at order 0
             the first such entry of the op's operand.
+        ties: each selection that is exactly on its boundary, with its `op`, `source` and `entry`.
     """
 
     ok: bool
@@ -43,11 +45,15 @@ class Explanation:
     entry: tuple[int, ...] | None = None
     detail: str = ""
     remedy: str = ""
+    ties: tuple[Tie, ...] = ()
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __repr__(self) -> str:
+        return "\n".join([self._verdict(), *map(str, self.ties)])
+
+    def _verdict(self) -> str:
         if self.ok:
             return f"All is finite: the value, and the derivatives up to order {self.order}."
         what = f"The derivative of order {self.order}" if self.order else "The value (order 0)"
@@ -65,7 +71,7 @@ def explain(f: Callable[..., Any], *args: Any, order: int = 1) -> Explanation:
     """Find the first op at which f's value or a derivative, up to `order`, turns non-finite.
 
     It looks inside `jit`, `scan`, `cond` and `while_loop`, and passes over an infinity that does no
-    harm, such as a masked logit.
+    harm, such as a masked logit. It also lists the ties, where a finite derivative may be wrong.
 
     >>> import jax.numpy as jnp, prim
     >>> found = prim.explain(lambda x: jnp.sqrt(x).sum(), jnp.array([1.0, 0.0]))
@@ -82,11 +88,27 @@ def explain(f: Callable[..., Any], *args: Any, order: int = 1) -> Explanation:
     inputs = list(map(jnp.asarray, subject.inputs))
     jaxpr = walker.opened(jax.make_jaxpr(subject)(inputs), is_users_group)
     with jax.debug_nans(False), jax.debug_infs(False):
-        for k in range(int(order) + 1):
+        found = _search(subject, jaxpr, inputs, int(order))
+        return replace(found, ties=find_ties(jaxpr, inputs) if order else ())
+
+
+def _search(f: Subject, jaxpr: Jaxpr, inputs: Values, order: int) -> Explanation:
+    for k in range(order + 1):
+        try:
             results = _derivative(partial(jaxprs.evaluate, jaxpr), inputs, k)
-            if not _finite(results):
-                return _explained(subject, jaxpr, inputs, k, results)
-    return Explanation(True, int(order))
+        except NotImplementedError:
+            if (eqn := next(filter(_repeats_factors, walker.equations(jaxpr)), None)) is None:
+                raise
+            source = source_info_util.summarize(eqn.source_info)
+            detail = "JAX raises: it has no derivative for a product whose indices may repeat."
+            return Explanation(False, k, name_of(eqn), source, detail=detail, remedy=FOR_REPEATS)
+        if not _finite(results):
+            return _explained(f, jaxpr, inputs, k, results)
+    return Explanation(True, order)
+
+
+def _repeats_factors(eqn: Eqn) -> bool:
+    return eqn.primitive is jax.lax.scatter_mul_p and not eqn.params["unique_indices"]
 
 
 def _finite(arrays: Any) -> bool:
@@ -137,7 +159,9 @@ def _explained(
         detail = f"A high-order operator takes derivatives of {op} there."
     else:
         detail = _detail(op, suspects[eqn])
-    return failure(op, source, detail=detail, remedy=remedy_for(eqn))
+    entries, operands = suspects[eqn]
+    is_infinite = any(np.any(np.isinf(x) & entries) for x in operands)
+    return failure(op, source, detail=detail, remedy=remedy_for(eqn, is_infinite))
 
 
 def _first_fault(names: Sequence[str], arrays: Values) -> tuple[str | None, Entry | None]:

@@ -8,8 +8,13 @@ from prim.graph.types import Eqn, Jaxpr
 from prim.rewriting.rewriter import SCOPE
 
 FOR_AN_OVERFLOW = "Rescale f, or use float64."
+FOR_REPEATS = "prim.rewrite(f) mends this. Otherwise pass unique_indices=True, if they are unique."
 
-_DISCARDED = "If a where, an index or a mask discards that entry, prim.rewrite(f) mends this."
+_DISCARDED = (
+    "If a where, an index or a mask discards that entry, or it is locally constant, "
+    "prim.rewrite(f) mends this."
+)
+_SMOOTH = f"{_DISCARDED} So it does for a smooth function of a norm or a root."
 
 # The cause, what rewriting can do for it, and what else helps. Of several, the first one counts.
 _REMEDIES = {
@@ -40,7 +45,7 @@ _REMEDIES = {
     ),
     Singular.ORIGIN: (
         "It has a kink at 0.",
-        f"{_DISCARDED} So it does for an even power of a norm.",
+        _SMOOTH,
         "keep its argument away from 0.",
     ),
     Singular.LOGARITHM: (
@@ -50,7 +55,7 @@ _REMEDIES = {
     ),
     Singular.ROOT: (
         "Its slope is infinite at 0, and it is NaN below.",
-        _DISCARDED,
+        _SMOOTH,
         "add a small number to its argument.",
     ),
     Singular.POWER: (
@@ -65,10 +70,15 @@ _REMEDIES = {
     ),
     Singular.OVERFLOW: (
         "It overflows.",
-        _DISCARDED,
+        f"{_DISCARDED} So it does where a quotient or a logarithm brings it back into range.",
         "subtract the maximum first, or use softplus or logsumexp.",
     ),
 }
+_INFINITE = (
+    "An operand is infinite.",
+    "If that is a constant, or an exponential that overflowed, prim.rewrite(f) mends this.",
+    "use a large finite number in its place.",
+)
 _USUAL = ("", _DISCARDED, "keep its operands finite and inside its domain, or use float64.")
 
 
@@ -76,13 +86,15 @@ def _is_rewritten(eqn: Eqn) -> bool:
     return SCOPE in str(eqn.source_info.name_stack)
 
 
-def remedy_for(eqn: Eqn) -> str:
+def remedy_for(eqn: Eqn, has_infinite_operand: bool) -> str:
     named = traits.OPS.get(differentiated_by(eqn) or name_of(eqn), traits.OPAQUE)
     found = {named.singular, traits_of(eqn).singular}
     if found.isdisjoint(_REMEDIES):
         inside = (e for body in bodies_of(eqn) for e in walker.equations(body, walker.ALL))
         found = {traits_of(inner).singular for inner in inside}
     cause, rewriting, other = next((v for k, v in _REMEDIES.items() if k in found), _USUAL)
+    if has_infinite_operand and Singular.NO_LOGITS not in found:
+        cause, rewriting, other = _INFINITE
     advice = (
         other[0].upper() + other[1:] if _is_rewritten(eqn) else f"{rewriting} Otherwise {other}"
     )

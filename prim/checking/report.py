@@ -4,6 +4,8 @@ import html
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from prim.checking.boundaries import Tie
+
 
 @dataclass(frozen=True)
 class Mismatch:
@@ -45,10 +47,11 @@ class Row:
 
 @dataclass(frozen=True)
 class Report:
-    """The result of `prim.check`. It prints as a table."""
+    """The result of `prim.check`. It prints as a table, followed by its `ties`."""
 
     name: str
     rows: tuple[Row, ...]
+    ties: tuple[Tie, ...] = ()
 
     @property
     def failures(self) -> tuple[Row, ...]:
@@ -88,7 +91,8 @@ class Report:
             row["error"] = _plain(row["error"])
             for key in ("got", "expected") if row["mismatch"] else ():
                 row["mismatch"][key] = _plain(row["mismatch"][key])
-        return {"op": self.name, "ok": self.ok, "rows": rows}
+        ties = list(map(asdict, self.ties))
+        return {"op": self.name, "ok": self.ok, "rows": rows, "ties": ties}
 
     def _cells(self) -> list[list[str]]:
         error = lambda row: "" if row.error is None else f"{row.error:.0e}"
@@ -101,7 +105,8 @@ class Report:
     def _table(self) -> str:
         cells = self._cells()
         widths = [max(map(len, column)) for column in zip(*cells)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+        lines = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
+        return "\n".join([*lines, *map(str, self.ties)])
 
     def __repr__(self) -> str:
         return f"{self._table()}\n{self._verdict()}"
@@ -118,7 +123,8 @@ class Report:
 
         lines = [line("td", cells, tints[row.status]) for cells, row in zip(body, self.rows)]
         table = f'<table style="color:inherit">{line("th", head, "none")}{"".join(lines)}</table>'
-        return f"<p><b>{html.escape(self._verdict())}</b></p>{table}"
+        ties = "".join(f"<p>{html.escape(str(tie))}</p>" for tie in self.ties)
+        return f"<p><b>{html.escape(self._verdict())}</b></p>{table}{ties}"
 
 
 def _plain(number: Any) -> Any:

@@ -78,10 +78,10 @@ class Sameness:
             ours, theirs = (self._origins(p, read, found.append) for p in (left, right))
             ours, theirs = _on(shape_of(x), ours), _on(shape_of(y), theirs)
             if x is y and not isinstance(x, Literal):
-                found += [(a, b) for a, b in zip(ours, theirs) if not _is_equal(a, b)]
+                found += zip(ours, theirs)
             else:
                 found.append((_taken(read(x), ours), _taken(read(y), theirs)))
-        return found
+        return [(a, b) for a, b in found if not _is_equal(a, b)]
 
     def _origins(self, path: Path, read: Reader, require: Callable[[Value], None]) -> list[Value]:
         at: list[Value] = places.grid(self._eqn.outvars[0].aval.shape)

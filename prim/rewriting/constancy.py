@@ -19,7 +19,7 @@ from prim.graph.bodies import bodies_of, form_of, is_plain, once_for_each_body
 from prim.graph.bounds import Bounds
 from prim.graph.calls import call_of
 from prim.graph.constants import Constants
-from prim.graph.dataflow import among, is_copy, smooth_variables, variables
+from prim.graph.dataflow import among, is_copy, is_inexact, smooth_variables, variables
 from prim.graph.equations import (
     has_constant_slopes,
     is_regular,
@@ -53,6 +53,8 @@ COMPARISONS = (lax.eq_p, lax.ne_p, lax.lt_p, lax.le_p, lax.gt_p, lax.ge_p)
 
 _AFFINE = (lax.add_p, lax.sub_p, lax.mul_p, lax.div_p, lax.neg_p, lax.abs_p)
 _DISTRIBUTIONS = ("erf", "erfc", "ndtr", "log_ndtr", "sigmoid", "atan")
+_PRODUCTS = (lax.mul_p, lax.square_p, lax.integer_pow_p, lax.abs_p, lax.dot_general_p)
+_AT_POLES = (Singular.POLE, Singular.LOGARITHM, Singular.POWER)
 _AT_ZERO = (Singular.POLE, Singular.ROOT, Singular.POWER, Singular.ORIGIN)
 
 
@@ -90,16 +92,21 @@ def picks(eqn: Eqn) -> bool:
     return selects or row.layout in (Layout.MOVES, Layout.WRITES)
 
 
+def _keeps_zeros(eqn: Eqn) -> bool:
+    """Whether its result is 0 only where a factor is, as with a product, a power or a norm."""
+    return eqn.primitive in _PRODUCTS or traits_of(eqn).singular in _AT_ZERO
+
+
 @once_for_each_body
-def _only_selects(eqn: Eqn) -> bool:
+def _has_only_selections(eqn: Eqn) -> bool:
     steps = [e for e in walker.equations(bodies_of(eqn)[0], walker.ALL) if form_of(e) is None]
     return all(map(has_constant_slopes, steps))
 
 
-def _is_read_inside(eqn: Eqn) -> bool:
+def only_selects(eqn: Eqn) -> bool:
     """An op of ours, or a function of JAX's, that only selects and moves shows in its body how."""
     name = our_op(eqn) or ("relu6" if name_of(eqn) == "relu6" and is_regular(eqn) else "_")
-    return not name.startswith("_") and _only_selects(eqn)
+    return not name.startswith("_") and _has_only_selections(eqn)
 
 
 class Constancy:
@@ -125,6 +132,7 @@ class Constancy:
         if given is None:
             given = [Held.INFINITE if var in self.unbounded else Held.NONE for var in jaxpr.invars]
         self._held = dict(zip(jaxpr.invars, given))
+        self._frozen: set[Var] = set()
         self._raw = dict(zip(jaxpr.constvars, jaxpr.consts))
         for eqn in jaxpr.eqns:
             self._held.update(zip(eqn.outvars, self._of_results(eqn)))
@@ -156,26 +164,41 @@ class Constancy:
         return bool(self.hazards)
 
     def _of_results(self, eqn: Eqn) -> list[Held]:
-        xs, count = list(map(self.held, eqn.invars)), len(eqn.outvars)
-        if self.smooth.isdisjoint(eqn.outvars):  # only an infinity that is written out counts
-            keeps = picks(eqn) or is_copy(eqn) or eqn.primitive in _AFFINE
-            return [
-                self._of_a_result(eqn, xs) if keeps and form_of(eqn) is None else Held.NONE
-            ] * count
-        if is_region(eqn) or _is_read_inside(eqn):
+        xs, count, row = list(map(self.held, eqn.invars)), len(eqn.outvars), traits_of(eqn)
+        if self.smooth.isdisjoint(eqn.outvars):
+            return [self._of_a_constant(eqn, xs)] * count
+        if is_region(eqn) or only_selects(eqn):
             return self._of_bodies(eqn, xs)
         is_split = any(compat.is_split(a.aval) or compat.varying_axes(a.aval) for a in eqn.invars)
-        if is_split and traits_of(eqn).layout is not Layout.ENTRYWISE:
+        if is_split and row.layout is not Layout.ENTRYWISE:
             return [Held.NONE] * count
         held = self._of_a_result(eqn, xs)
         is_difference = eqn.primitive is lax.sub_p or our_op(eqn) == "subtract"
         if is_difference and (same := Sameness(eqn, self._around, self.smooth, self._constants)):
             self.same[eqn], held = same, held | Held.ZERO
         if held and reaches_outside(eqn):
-            held = Held.NONE
-        if held and self._is_hazard(eqn, xs, held):
+            return [Held.NONE] * count
+        if row.singular is Singular.MATRIX and Held.ZERO not in xs:  # other constants are regular
+            return [Held.NONE] * count
+        if held and self._is_hazard(eqn, xs):
             self.hazards.add(eqn)
+        low, high = self._bounds[eqn.outvars[0]]
+        if Held.ZERO in held and not low <= 0 <= high:
+            held = held & ~Held.ZERO | Held.OTHER
         return [held] * count
+
+    def _of_a_constant(self, eqn: Eqn, xs: list[Held]) -> Held:
+        """Only an infinity that is written out counts. A value that is merely frozen is no mask."""
+        is_frozen = any(among(eqn.invars, self._frozen))
+        if is_frozen or (
+            eqn.primitive is lax.stop_gradient_p and any(among(eqn.invars, self.smooth))
+        ):
+            self._frozen.update(var for var in eqn.outvars if is_inexact(var.aval))
+            if not self._frozen.isdisjoint(eqn.outvars):
+                return Held.OTHER
+        if is_copy(eqn) or (form_of(eqn) is None and (picks(eqn) or eqn.primitive in _AFFINE)):
+            return self._of_a_result(eqn, xs) & (_union(xs) | Held.FINITE | _negated(_union(xs)))
+        return Held.OTHER if xs == [Held.OTHER] and _keeps_zeros(eqn) else Held.FINITE
 
     def _of_a_result(self, eqn: Eqn, xs: list[Held]) -> Held:
         row, primitive = traits_of(eqn), eqn.primitive
@@ -187,17 +210,16 @@ class Constancy:
             return xs[0] | Held.ZERO
         if picks(eqn) or is_copy(eqn):
             return _union(xs[row.data])
-        if primitive is lax.sub_p:
-            xs = [xs[0], _negated(xs[1])]
-        absorbed = _union(xs) & absorbs(eqn)
-        if not all(xs) and not absorbed:
+        if primitive in (lax.sub_p, lax.neg_p):
+            xs = [*xs[:-1], _negated(xs[-1])]
+        if not all(xs) and not _union(xs) & absorbs(eqn):
             return Held.NONE
-        infinite = _union(xs) & Held.INFINITE
         if primitive in (lax.add_p, lax.sub_p):
-            return infinite | (Held.FINITE if all(x & Held.FINITE for x in xs) else Held.NONE)
-        if primitive is lax.neg_p:
-            return _negated(xs[0])
-        if primitive is lax.reduce_sum_p:
+            finite = [x & Held.FINITE for x in xs]
+            sums = _union(finite) if Held.ZERO in finite else Held.FINITE
+            sums = Held.OTHER if set(finite) == {Held.ZERO, Held.OTHER} else sums
+            return _union(xs) & Held.INFINITE | (sums if all(finite) else Held.NONE)
+        if primitive in (lax.neg_p, lax.reduce_sum_p):
             return xs[0]
         if primitive in (lax.reduce_max_p, lax.reduce_min_p):
             return xs[0] & Held.FINITE
@@ -206,17 +228,21 @@ class Constancy:
             return (low and Held.ZERO) | (finite and Held.OTHER) | xs[0] & Held.HIGH
         if primitive in (lax.mul_p, lax.div_p) and 0 < self._bounds[eqn.invars[1]][0] < np.inf:
             return xs[0]
-        is_pole = row.singular in (Singular.POLE, Singular.LOGARITHM, Singular.POWER)
-        is_infinite = infinite or (is_pole and self._meets_its_singularity(eqn, xs))
-        finite = Held.FINITE if all(xs) and xs != [Held.ZERO] * 2 else Held.ZERO
-        return finite | (Held.INFINITE if is_infinite else Held.NONE)
+        at_a_pole = row.singular in _AT_POLES and self._meets_its_singularity(eqn, xs)
+        is_infinite = at_a_pole or _union(xs) & Held.INFINITE
+        if not _keeps_zeros(eqn):
+            return Held.FINITE | (Held.INFINITE if is_infinite else Held.NONE)
+        zero = _union(xs[: 1 if primitive is lax.div_p else None]) & Held.ZERO
+        other = Held.OTHER if all(Held.OTHER in x for x in xs) else Held.NONE
+        return zero | other | (Held.INFINITE | Held.ZERO if is_infinite else Held.NONE)
 
-    def _is_hazard(self, eqn: Eqn, xs: list[Held], held: Held) -> bool:
+    def _is_hazard(self, eqn: Eqn, xs: list[Held]) -> bool:
         if eqn.primitive is lax.exp_p:
-            return Held.HIGH in held
-        if eqn.primitive in (lax.mul_p, lax.div_p) and _union(xs) & Held.INFINITE:
+            return Held.HIGH in xs[0]
+        if eqn.primitive in (lax.mul_p, lax.div_p):
             moving = among(eqn.invars, self.smooth)
-            return any(x & Held.INFINITE and other for x, other in zip(xs, moving[::-1]))
+            is_infinite = any(x & Held.INFINITE and other for x, other in zip(xs, moving[::-1]))
+            return is_infinite or self._meets_its_singularity(eqn, xs)
         if has_constant_slopes(eqn):
             return False
         return bool(_union(xs) & Held.INFINITE) or self._meets_its_singularity(eqn, xs)
@@ -230,9 +256,9 @@ class Constancy:
         i = len(xs) - 1 if singular is Singular.POLE else 0
         if i and xs == [Held.ZERO] * 2:  # 0 / 0 has no value, as in a softmax of no logits
             return False
-        is_moving = eqn.invars[i] in self.smooth if variables([eqn.invars[i]]) else False
-        may_be_zero = Held.ZERO in xs[i] and self._bounds[eqn.invars[i]][0] <= 0
-        return may_be_zero and (is_moving or eqn.invars[i] in self._constants)
+        x = eqn.invars[i]
+        is_known = x in self._constants or x in self.smooth
+        return Held.ZERO in xs[i] and self._bounds[x][0] <= 0 and (is_known or not i)
 
     def _of_bodies(self, eqn: Eqn, xs: list[Held]) -> list[Held]:
         first = form_of(eqn) is Form.COND

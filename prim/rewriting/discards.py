@@ -18,8 +18,8 @@ from prim.graph.calls import call_of
 from prim.graph.constants import Constants
 from prim.graph.dataflow import among, is_inexact, smooth_variables
 from prim.graph.equations import is_regular, reaches_outside, traits_of
-from prim.graph.traits import Form, Layout, Selects
-from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Mask, Var
+from prim.graph.traits import Form, Layout, Selects, Singular
+from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Mask, Value, Var
 from prim.rewriting import regions
 from prim.rewriting.coverage import covered
 from prim.rewriting.stand_in import is_choice
@@ -86,6 +86,8 @@ class Discards:
         self.inner: dict[Eqn, Region] = {}
         self.zeros, self._constants = Zeros(jaxpr, self.smooth), Constants(jaxpr)
         self._exposed = self.smooth if exposed else _exposed(jaxpr)
+        is_matrix = lambda eqn: traits_of(eqn).singular is Singular.MATRIX
+        self._mixed = {var for eqn in filter(is_matrix, jaxpr.eqns) for var in eqn.outvars}
         self._levels: dict[Var, Discard] = {}
         self._sure: dict[Var, np.ndarray] = defaultdict(lambda: np.zeros((), bool))
         for atom, level in zip(jaxpr.outvars, out_levels):
@@ -107,13 +109,20 @@ class Discards:
     def _cover(self, eqn: Eqn, i: int) -> None:
         """Nothing is discarded of an operand whose uses, taken together, surely reach all of it."""
         var, selects = eqn.invars[i], traits_of(eqn).selects
-        if not is_partial(self.level_of(var)) or selects not in (None, Selects.PLACES):
+        chosen: Value = np.True_
+        if not is_partial(self.level_of(var)):
+            return
+        if selects is Selects.CASE and var in self._mixed and eqn.invars[0] in self._constants:
+            chosen = self._constants.value(eqn.invars[0]) == i - 1  # the triangle of a factor
+        elif selects not in (None, Selects.PLACES):
             return
         if self.has_zero_factor(eqn, i) or self.has_masked_logits(eqn, i):
             return
         for result, out in enumerate(eqn.outvars):
             sure = np.ones((), bool) if self.level_of(out) == Discard.NONE else self._sure[out]
-            self._sure[var] = self._sure[var] | covered(eqn, i, result, sure, self._constants)
+            self._sure[var] = self._sure[var] | covered(
+                eqn, i, result, sure & chosen, self._constants
+            )
         if self._sure[var].all():
             self._levels[var] = Discard.NONE
 
@@ -151,8 +160,10 @@ class Discards:
                 if self._may_skip(eqn, i)
                 else max(map(self.level_of, self.outputs(eqn)))
             )
-        if selects is Selects.CASE:
-            return inherited if i == 2 and is_choice(eqn) else Discard.ANYTHING
+        if i == 2 and is_choice(eqn):
+            return inherited
+        if selects is Selects.CASE and not is_choice(eqn, is_finite=True):
+            return Discard.ANYTHING
         by_value = selects or self.has_zero_factor(eqn, i) or self.has_masked_logits(eqn, i)
         return max(inherited, Discard.NUMBERS) if by_value else inherited
 

@@ -21,6 +21,7 @@ from prim.graph.ties import ties_of
 from prim.graph.traits import Layout
 from prim.graph.types import Array, Atom, Eqn, Value
 from prim.rewriting import equivalents
+from prim.rewriting.stand_in import is_covered
 
 _DEEPEST = 8  # equations between a root and its square
 _HIGHEST_POLYGAMMA = 20  # our formula grows with the order
@@ -42,7 +43,7 @@ def _is_even_power(eqn: Eqn, around: Surroundings) -> bool:
 
 def even_power_of_a_root(eqn: Eqn, around: Surroundings) -> Value:
     """norm(x) ** 2 = sum(x ** 2), which has no kink."""
-    if not _is_even_power(eqn, around):
+    if not _is_even_power(eqn, around) or is_covered(eqn):
         return None
     base, half = eqn.invars[0], int(_exponent(eqn, around) // 2)
     if square := radicand(base, around):
@@ -50,7 +51,8 @@ def even_power_of_a_root(eqn: Eqn, around: Surroundings) -> Value:
     if square := _square_of_a_multiple(base, around, _DEEPEST):
         # Squaring each factor by itself can overflow, so the formula serves where they disagree.
         size, squared = around.read(base), square()
-        agree = (size == 0) | (abs(squared / size - size) < 1e-3 * abs(size))
+        size, again = lax.stop_gradient((size, squared / size))
+        agree = (size == 0) | (abs(again - size) < 1e-3 * abs(size))
         return jnp.where(agree, squared**half, jaxprs.bind(eqn, around.operands(eqn))[0])
     return None
 
@@ -68,7 +70,7 @@ def _root_and_its_multiple(eqn: Eqn, around: Surroundings) -> tuple[Atom, Eqn] |
 
 def root_times_its_multiple(eqn: Eqn, around: Surroundings) -> Value:
     """(c r) r = c r ** 2, which is how Python reads `-0.5 * r * r`."""
-    if not (found := _root_and_its_multiple(eqn, around)):
+    if not (found := _root_and_its_multiple(eqn, around)) or is_covered(eqn):
         return None
     root, inner = found
     square = radicand(root, around)()  # type: ignore[misc]

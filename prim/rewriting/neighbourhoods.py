@@ -106,7 +106,7 @@ class Patch:
         if (kink := self._kink(x, around, smooth)) is not None:
             total.append(viewed(kink, germ.view).astype(y.dtype))
         series = add_all(total) if total else jnp.zeros_like(y)
-        return standing_in(choose(near, series, y), lax.stop_gradient(y))
+        return standing_in(choose(near, series, y, germ.at is not None), lax.stop_gradient(y))
 
     def _variable(self, around: Surroundings) -> Array:
         """h, or for a root its square."""
@@ -272,7 +272,7 @@ def _is_clipped(atom: Atom, around: Surroundings, smooth: Container[Var]) -> boo
 
 def _flat_zeros(atom: Atom, around: Surroundings, smooth: Container[Var]) -> Value:
     """Where it is 0 with a slope of 0, as far as its being a sum of products shows."""
-    is_zero = lambda atom: jnp.asarray(around.read(atom)) == 0
+    is_zero = lambda atom: lax.stop_gradient(jnp.asarray(around.read(atom))) == 0
     known: dict[Var, Value] = {}
 
     def flat(atom: Atom) -> Value:

@@ -56,7 +56,9 @@ class _Pairs(bodies.Carrier):
 
 
 def _all(masks: Sequence[Entries]) -> Entries:
-    return None if any(mask is None for mask in masks) else reduce(operator.and_, masks, np.True_)
+    if any(mask is None for mask in masks):
+        return None
+    return reduce(operator.and_, [mask for mask in masks if mask is not np.True_] or [np.True_])
 
 
 def _whole(mask: Entries, atom: Atom) -> Entries:
@@ -154,6 +156,9 @@ class _Run:
             _whole(np.True_ if mask is None else ~mask, atom) if atom_moves else None
             for mask, atom, atom_moves in zip(masks, eqn.invars, (m is not np.True_ for m in masks))
         ]
+        if eqn.primitive is lax.broadcast_in_dim_p and masks[0] is not None:
+            new = set(range(len(eqn.params["shape"]))) - set(eqn.params["broadcast_dimensions"])
+            return [jnp.expand_dims(masks[0], tuple(new)) if jnp.ndim(masks[0]) else masks[0]]
         if row.layout is Layout.MOVES:
             return [~out for out in moved_on(eqn, moving, self._frozen)]
         if row.layout is Layout.WRITES:
@@ -201,7 +206,7 @@ class _Run:
             return either([both(0, beats(*xs)), both(1, beats(*xs[::-1]))])
         found = [self.plan.same[eqn].entries(self.values.read)] if eqn in self.plan.same else []
         for i, atom in enumerate(eqn.invars):
-            if held := self.plan.held(atom) & absorbs(eqn):
+            if (held := self.plan.held(atom) & absorbs(eqn)) and len(xs) > 1:
                 y = self._frozen(eqn.outvars[0])
                 zero = xs[i] == 0 if Held.ZERO in held else None
                 infinite = jnp.isinf(xs[i]) if held & Held.INFINITE else None

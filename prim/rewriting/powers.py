@@ -3,11 +3,13 @@
 import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from prim.core.op import builtin
 
 Terms = tuple[tuple[float, float], ...]  # powers in rising order, each with its factor
+
+_NEVER = 2**30
 
 
 @builtin(wrt="v", attrs=("terms", "end"), kind="elementwise")
@@ -56,4 +58,4 @@ def sum_of_powers(v: Array, terms: dict[float, float], end: float) -> Array:
 
 def without_derivatives(v: Array, first: Array, least: int) -> Array:
     """What to add to a function of v whose derivatives at v = 0 end before the order `first`."""
-    return _kink(v, jnp.where(v == 0, first, jnp.iinfo(jnp.int16).max).astype(jnp.int16), least, 0)
+    return _kink(v, jnp.where(lax.stop_gradient(v) == 0, first, _NEVER), least, 0)

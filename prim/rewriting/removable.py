@@ -7,6 +7,7 @@ cancelled in it, as the odd powers of r do in `cos(r)` and the jump does in a gu
 
 import math
 from collections.abc import Container, Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import jax
@@ -24,6 +25,7 @@ from prim.rewriting import identities
 from prim.rewriting.germs import Formulas, Germ, Point
 from prim.rewriting.laurent import NoSeries
 from prim.rewriting.neighbourhoods import Patch, patch_for, smoothness, unit_for
+from prim.rewriting.stand_in import covering
 
 _FIRST_LOOK = 8  # terms, which show whether some cancel
 _ORDERINGS = (lax.lt_p, lax.le_p, lax.gt_p, lax.ge_p)
@@ -39,7 +41,7 @@ def with_series(jaxpr: Jaxpr) -> Jaxpr:
     if not any(_is_root(eqn) or _is_test(eqn) for eqn in jaxpr.eqns):
         return jaxpr
     body = merged(jaxpr)
-    found = _search(body)
+    found, covered = _search(body)
     formulas, patches = Formulas(body, found), dict[Var, Patch]()
     for var, (point, germ) in found.items():
         expand = lambda width, unit, var=var, point=point: _germ_of(
@@ -48,7 +50,7 @@ def with_series(jaxpr: Jaxpr) -> Jaxpr:
         try:
             patches[var] = patch_for(point, var.aval.dtype, expand, unit_for(germ))
         except NoSeries:
-            continue
+            covered = set()
     if not patches:
         return jaxpr
     smooth = smooth_variables(body, (True,) * len(body.invars))
@@ -57,7 +59,8 @@ def with_series(jaxpr: Jaxpr) -> Jaxpr:
         around = Surroundings(body, args)
 
         def apply(eqn: Eqn, xs: Values) -> Values:
-            pairs = zip(eqn.outvars, jaxprs.bind(eqn, xs))
+            with nullcontext() if covered.isdisjoint(eqn.outvars) else covering():
+                pairs = zip(eqn.outvars, jaxprs.bind(eqn, xs))
             return [patches[v].applied(y, around, smooth) if v in patches else y for v, y in pairs]
 
         return around.run(body, jaxprs.keeping_sources(apply))
@@ -72,24 +75,30 @@ def _germ_of(var: Var, formulas: Formulas, point: Point, width: int, unit: float
     raise NoSeries
 
 
-def _search(jaxpr: Jaxpr) -> dict[Var, _Found]:
+def _search(jaxpr: Jaxpr) -> tuple[dict[Var, _Found], set[Var]]:
+    """The formulas to repair, and the values that serve nothing else."""
     formulas, bounds = Formulas(jaxpr), Bounds(jaxpr)
     smooth = smooth_variables(jaxpr, (True,) * len(jaxpr.invars))
     roots = [p for eqn in jaxpr.eqns for p in _zeros_of_roots(eqn, formulas, bounds, smooth)]
     guards = [p for eqn in jaxpr.eqns for p in _guarded_points(eqn, formulas, bounds, smooth)]
     found: dict[Var, _Found] = {}
-    of_roots: set[Var] = set()
+    regions: dict[Point, set[Var]] = {}
+    order = lambda found: smoothness(found.germ, found.point)
     for point in dict.fromkeys(roots + guards):
-        if not point.is_root and point.var in of_roots:
+        if not point.is_root and any(point.var in regions[root] for root in roots):  # it is done
             continue
-        steps = list(formulas.expand(point, _FIRST_LOOK))
-        if point.is_root:
-            of_roots.update([point.var, *(eqn.outvars[0] for eqn, _ in steps)])
+        steps = formulas.expand(point, _FIRST_LOOK)
+        regions[point] = {point.var, *(eqn.outvars[0] for eqn, _ in steps)}
         for var, germ in _improved(point, steps, formulas.around).items():
-            order = lambda found: smoothness(found.germ, found.point)
             if var not in found or order(_Found(point, germ)) > order(found[var]):
                 found[var] = _Found(point, germ)
-    return _outermost(jaxpr, found)
+    covered: set[Var] = set()
+    for point in dict.fromkeys(point for point, _ in found.values()):
+        whole = {var for var, f in found.items() if f.point == point and not f.germ.limits}
+        inside = regions[point] - _needed(jaxpr, whole)
+        found = {var: f for var, f in found.items() if f.point != point or var not in inside}
+        covered |= inside
+    return found, covered
 
 
 def _improved(point: Point, steps: list[tuple[Eqn, Germ]], around: Surroundings) -> dict[Var, Germ]:
@@ -109,18 +118,13 @@ def _improved(point: Point, steps: list[tuple[Eqn, Germ]], around: Surroundings)
     return found
 
 
-def _outermost(jaxpr: Jaxpr, found: dict[Var, _Found]) -> dict[Var, _Found]:
-    """Without those that serve only a formula that is repaired as a whole."""
-    kept = {}
-    for point in dict.fromkeys(point for point, _ in found.values()):
-        own = {var for var in found if found[var].point == point}
-        whole = {var for var in own if not found[var].germ.limits}
-        needed = set(variables(jaxpr.outvars))
-        for eqn in reversed(jaxpr.eqns):
-            if eqn.effects or any(var in needed and var not in whole for var in eqn.outvars):
-                needed.update(variables(eqn.invars))
-        kept.update({var: found[var] for var in own & needed})
-    return kept
+def _needed(jaxpr: Jaxpr, cut: Container[Var]) -> set[Var]:
+    """The variables that reach the result by another way than through those that are cut."""
+    needed = set(variables(jaxpr.outvars))
+    for eqn in reversed(jaxpr.eqns):
+        if eqn.effects or any(var in needed and var not in cut for var in eqn.outvars):
+            needed.update(variables(eqn.invars))
+    return needed
 
 
 def _is_root(eqn: Eqn) -> bool:

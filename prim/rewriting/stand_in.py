@@ -1,5 +1,7 @@
 """Take a value from the user's code and its derivatives from an equal expression."""
 
+from contextlib import AbstractContextManager
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,7 +9,8 @@ from jax import Array, lax
 from prim.core.op import builtin
 from prim.graph.types import Eqn
 
-_CHOICE = "prim.choice"
+# Name scopes, by which one repair tells the next what it need not do. Losing one costs only time.
+_CHOICE, _FINITE, _COVERED = "prim.choice", ".finite", "prim.covered"
 
 
 @jax.custom_jvp
@@ -33,13 +36,26 @@ def standing_in(y: Array, value: Array) -> Array:
     return _with_value(y.astype(value.dtype).reshape(value.shape), value)
 
 
-def choose(where: Array, better: Array, other: Array) -> Array:
-    """`jnp.where`, for a repair. `better` is harmless everywhere, so only `other` is discarded."""
+def choose(where: Array, better: Array, other: Array, is_finite: bool = False) -> Array:
+    """`jnp.where`, for a repair. `better` is harmless everywhere, so only `other` is discarded.
+
+    `is_finite` says that only the derivatives of `other` may be at fault, and not its values.
+    """
     where, better, other = jnp.broadcast_arrays(where, better, other)
-    with jax.named_scope(_CHOICE):
+    with jax.named_scope(_CHOICE + _FINITE * is_finite):
         return lax.select(where, better.astype(other.dtype), other)
 
 
-def is_choice(eqn: Eqn) -> bool:
+def is_choice(eqn: Eqn, is_finite: bool = False) -> bool:
     """Whether it is the select of a `choose`, which has `better` as its last operand."""
-    return eqn.primitive is lax.select_n_p and _CHOICE in str(eqn.source_info.name_stack)
+    scope = _CHOICE + _FINITE * is_finite
+    return eqn.primitive is lax.select_n_p and scope in str(eqn.source_info.name_stack)
+
+
+def covering() -> AbstractContextManager[None]:
+    """A context for equations that serve only a formula whose series stands in for it."""
+    return jax.named_scope(_COVERED)
+
+
+def is_covered(eqn: Eqn) -> bool:
+    return _COVERED in str(eqn.source_info.name_stack)

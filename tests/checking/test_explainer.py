@@ -74,3 +74,43 @@ def test_a_rewritten_function_keeps_its_line_and_is_not_told_to_rewrite(around):
     assert (found.op, found.entry) == ("sqrt", (1,))
     assert f"test_explainer.py:{inspect.getsourcelines(f)[1] + 2}" in found.source
     assert "rewrite" not in found.remedy and "rewrite" in prim.explain(f, X).remedy
+
+
+def cross_entropy(x):
+    return (jnp.maximum(x, 0) - x / 4 + jnp.log1p(jnp.exp(-jnp.abs(x)))).sum()
+
+
+def guarded(x):
+    return jnp.where(x == 0, 1, x / jnp.expm1(x)).sum()
+
+
+@pytest.mark.parametrize(
+    ("f", "ops"),
+    [
+        (cross_entropy, ["maximum", "abs"]),
+        (guarded, ["where"]),
+        (lambda x: jax.lax.map(lambda v: v * jnp.sign(v) + jax.nn.relu(v), x), ["sign", "relu"]),
+        (lambda x: prim.clip(x, 0.0, 5.0), ["maximum"]),
+        (lambda x: jnp.where(X > 0, jnp.abs(x), 0), []),  # padding
+        (lambda x: jnp.abs(x[:, None] - x) + jax.nn.softplus(x), []),
+        (prim.rewrite(guarded), []),
+    ],
+)
+def test_ties(f, ops):
+    assert [tie.op for tie in prim.explain(f, X).ties] == ops
+
+
+def test_both_tools_give_the_line_of_a_tie():
+    for found in prim.explain(cross_entropy, X), prim.check(cross_entropy, X, order=1):
+        line = f"test_explainer.py:{inspect.getsourcelines(cross_entropy)[1] + 1}"
+        assert found.ties[0].entry == (1,) and line in found.ties[0].source and line in str(found)
+
+
+def test_an_infinite_numerator():
+    found = prim.explain(lambda t: jnp.tanh(jnp.inf / t), 2.0)
+    assert found.op == "div" and "infinite" in found.remedy and "divides" not in found.remedy
+
+
+def test_a_product_over_duplicate_indices():
+    f = lambda x: jnp.ones(2).at[jnp.array([0, 0, 1])].multiply(x)
+    assert "rewrite" in prim.explain(f, X).remedy and prim.explain(prim.rewrite(f), X).ok
