@@ -26,6 +26,7 @@ class Bounds:
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         self._known: dict[Var, Interval] = {}
+        self._multiples: dict[Var, tuple[Atom, Interval]] = {}  # of a value, and by how much
         for eqn in jaxpr.eqns:
             if len(eqn.outvars) == 1 and _is_real(eqn.outvars[0]):
                 self._known[eqn.outvars[0]] = self._of_result(eqn)
@@ -53,13 +54,14 @@ class Bounds:
             case lax.abs_p:
                 return max(xs[0][0], -xs[0][1], 0), max(map(abs, xs[0]))
             case lax.neg_p:
+                self._multiples[eqn.outvars[0]] = eqn.invars[0], (-1.0, -1.0)
                 return -xs[0][1], -xs[0][0]
             case lax.add_p:
                 return _hull(xs[0][0] + xs[1][0], xs[0][1] + xs[1][1])
             case lax.sub_p:
                 return _hull(xs[0][0] - xs[1][1], xs[0][1] - xs[1][0])
             case lax.mul_p:
-                return _product(*xs)
+                return self._of_a_product(eqn)
             case lax.div_p if xs[1][0] >= 0:
                 low, high = (1 / x if x else math.inf for x in xs[1][::-1])
                 return _product(xs[0], (low, high))
@@ -77,6 +79,15 @@ class Bounds:
             case lax.reduce_sum_p if xs[0][0] >= 0:
                 return _NOT_NEGATIVE
         return _FIXED.get(primitive, _ANY)
+
+    def _of_a_product(self, eqn: Eqn) -> Interval:
+        """Python reads `-0.5 * x * x` as a multiple of x, times x."""
+        for a, b in (eqn.invars, eqn.invars[::-1]):
+            if isinstance(a, Literal):
+                self._multiples[eqn.outvars[0]] = b, self[a]
+            elif a in self._multiples and self._multiples[a][0] is b:
+                return _product(self._multiples[a][1], _NOT_NEGATIVE)
+        return _product(*map(self.__getitem__, eqn.invars))
 
 
 def is_square(eqn: Eqn) -> bool:

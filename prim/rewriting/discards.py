@@ -4,7 +4,7 @@ This plan is made from the jaxpr's structure alone. `masks.py` finds the entries
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import reduce
 from typing import NamedTuple
@@ -16,8 +16,9 @@ from prim.graph import compat, places, walker
 from prim.graph.bodies import bodies_of, form_of, is_plain
 from prim.graph.calls import call_of
 from prim.graph.constants import Constants
-from prim.graph.dataflow import among, is_inexact, smooth_variables
-from prim.graph.equations import is_regular, reaches_outside, traits_of
+from prim.graph.dataflow import among, smooth_variables
+from prim.graph.equations import reaches_outside, traits_of
+from prim.graph.ties import ties_of
 from prim.graph.traits import Form, Layout, Selects, Singular
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Mask, Value, Var
 from prim.rewriting import regions
@@ -45,22 +46,6 @@ def _opens(eqn: Eqn) -> bool:
     return is_plain(eqn) and (call is None or call.role == "op")
 
 
-def _exposed(jaxpr: Jaxpr) -> set[Var]:
-    """The floats that an equation with a singular point takes part in."""
-    reached: set[Var] = set()
-
-    def is_hazard(eqn: Eqn) -> bool:
-        if regions.is_region(eqn):
-            return any(_exposed(walker.inline(body)) for body in bodies_of(eqn))
-        return not is_regular(eqn)
-
-    for eqn in jaxpr.eqns:
-        floats = [var for var in eqn.outvars if is_inexact(var.aval)]
-        if floats and (any(among(eqn.invars, reached)) or is_hazard(eqn)):
-            reached.update(floats)
-    return reached
-
-
 class Region(NamedTuple):
     bodies: list["Discards"]
     levels: list[Discard]  # of its operands
@@ -69,23 +54,18 @@ class Region(NamedTuple):
 class Discards:
     """The plan for a jaxpr, given which inputs may be differentiated and its outputs' levels.
 
-    `exposed` says whether what comes before the jaxpr can make a NaN.
-
     Attributes:
         jaxpr: the jaxpr, opened.
         uses: for each variable, the equations that take its derivative on, with its place in them.
         inner: the plans for its regions of control flow.
     """
 
-    def __init__(
-        self, jaxpr: Jaxpr, smooth: Mask, out_levels: Sequence[Discard], exposed: bool = False
-    ) -> None:
+    def __init__(self, jaxpr: Jaxpr, smooth: Mask, out_levels: Sequence[Discard]) -> None:
         self.jaxpr = jaxpr = walker.opened(jaxpr, _opens)
         self.smooth, self.out_levels = smooth_variables(jaxpr, smooth), out_levels
         self.uses: dict[Var, list[tuple[Eqn, int]]] = defaultdict(list)
         self.inner: dict[Eqn, Region] = {}
         self.zeros, self._constants = Zeros(jaxpr, self.smooth), Constants(jaxpr)
-        self._exposed = self.smooth if exposed else _exposed(jaxpr)
         is_matrix = lambda eqn: traits_of(eqn).singular is Singular.MATRIX
         self._mixed = {var for eqn in filter(is_matrix, jaxpr.eqns) for var in eqn.outvars}
         self._levels: dict[Var, Discard] = {}
@@ -141,11 +121,29 @@ class Discards:
             smooth = enumerate(among(eqn.invars, self.smooth))
             return [self._level_of_use(eqn, i) if s else Discard.ALL for i, s in smooth]
         plan = _plan_scan if form_of(eqn) is Form.SCAN else _plan_branches
-        exposed = any(among(eqn.outvars, self._exposed))
-        outs = _crossing(map(self.level_of, eqn.outvars), exposed)
-        bodies, levels = plan(eqn, among(eqn.invars, self.smooth), outs, exposed)
-        self.inner[eqn] = Region(bodies, _crossing(levels, exposed))
+        outs = [
+            Discard.NONE if self._reads_every_step(eqn, j) else self.level_of(var)
+            for j, var in enumerate(eqn.outvars)
+        ]
+        self.inner[eqn] = plan(eqn, among(eqn.invars, self.smooth), outs)
         return self.inner[eqn].levels
+
+    def _reads_every_step(self, eqn: Eqn, j: int) -> bool:
+        """Whether the j-th result stacks a scan's states, and the last of each row is surely used.
+
+        That one comes from all the others, unless a step can drop its state.
+        """
+        var = eqn.outvars[j]
+        if form_of(eqn) is not Form.SCAN or not self._sure[var].any():
+            return False
+        (body,), carried = bodies_of(eqn), regions.carried(eqn)
+        if j < carried or not any(body.outvars[j] is state for state in body.outvars[:carried]):
+            return False
+        if any(traits_of(e).selects not in (None, Selects.PLACES) for e in walker.equations(body)):
+            return False
+        rows = {b for ties in ties_of(eqn)[j].values() for b, _ in ties} - {0}
+        last = np.broadcast_to(self._sure[var], var.aval.shape)[0 if eqn.params["reverse"] else -1]
+        return bool(last.any(tuple(a for a in range(last.ndim) if a + 1 not in rows)).all())
 
     def in_levels(self) -> list[Discard]:
         return list(map(self.level_of, self.jaxpr.invars))
@@ -198,32 +196,27 @@ class Discards:
         return eqn.invars[1] in self._constants and all(isinstance(n, int) and n for n in sizes)
 
 
-def _crossing(levels: Iterable[Discard], exposed: bool) -> list[Discard]:
-    """Masks cost a loop half its time again, so they cross only where f itself can make a NaN."""
-    return [Discard.NONE if is_partial(level) and not exposed else level for level in levels]
-
-
 def _of_any_branch(levels: Sequence[Discard]) -> Discard:
     """A branch that discards nothing of an operand does not hide what the one that runs does."""
     unused_by_some = Discard.ANYTHING if Discard.ALL in levels else Discard.NONE
     return min(filter(is_partial, levels), default=max(min(levels), unused_by_some))
 
 
-def _plan_branches(eqn: Eqn, smooth: Mask, levels: list[Discard], exposed: bool) -> Region:
+def _plan_branches(eqn: Eqn, smooth: Mask, levels: list[Discard]) -> Region:
     index = [Discard.ALL] * (form_of(eqn) is Form.COND)
-    plans = [Discards(body, smooth[len(index) :], levels, exposed) for body in bodies_of(eqn)]
+    plans = [Discards(body, smooth[len(index) :], levels) for body in bodies_of(eqn)]
     return Region(plans, index + list(map(_of_any_branch, zip(*map(Discards.in_levels, plans)))))
 
 
-def _plan_scan(eqn: Eqn, smooth: Mask, levels: list[Discard], exposed: bool) -> Region:
+def _plan_scan(eqn: Eqn, smooth: Mask, levels: list[Discard]) -> Region:
     """What a step carries is used by the next step, as well as after the last."""
     fixed, carried = compat.scan_arity(eqn)
     carry = slice(fixed, fixed + carried)
     smooth = (*smooth[:fixed], *[True] * carried, *smooth[carry.stop :])
     while True:
-        plan = Discards(bodies_of(eqn)[0], smooth, levels, exposed)
+        plan = Discards(bodies_of(eqn)[0], smooth, levels)
         operands = plan.in_levels()
-        lowered = [*_crossing(map(min, operands[carry], levels), exposed), *levels[carried:]]
+        lowered = [*map(min, operands[carry], levels), *levels[carried:]]
         if lowered == levels:  # a carry that no step reads still needs its masks passed along
             operands[carry] = [a if a < Discard.ALL else b for a, b in zip(operands[carry], levels)]
             return Region([plan], operands)

@@ -110,7 +110,15 @@ def test_side_effects_happen_once():
     assert len(seen) == 2
 
 
-def test_a_loop_that_cannot_make_a_nan_carries_no_masks():
+def test_nan_padding_in_a_loop_of_bounded_activations():
+    def f(t, xs):
+        return lax.scan(lambda h, x: (jnp.tanh(t * h + t * x),) * 2, 0.0, xs)[1][:2].sum()
+
+    got = jax.grad(prim.rewrite(f))(0.5, np.float32([1, 2, np.nan]))
+    np.testing.assert_allclose(got, jax.grad(f)(0.5, np.float32([1, 2])), rtol=1e-6)
+
+
+def test_a_loop_whose_last_state_is_read_carries_no_masks():
     def last(w, xs):
         return lax.scan(lambda h, x: (jnp.tanh(w @ h + x),) * 2, xs[0], xs)[1][-1, 0]
 

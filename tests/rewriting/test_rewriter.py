@@ -189,7 +189,6 @@ def test_a_fault_is_mended_and_the_value_stays(x64, name):
     [
         (lambda t: jnp.sqrt(t) ** 2, 1, 1),
         (lambda t: jnp.sqrt(t - 1) ** 2, 1, None),
-        (lambda t: jnp.cos(norm(array([3 * t, 4 * t]))), 2, -25),
         (lambda t: norm(array([t, t])), 2, None),
         (lambda t: jnp.where(t >= 0, jnp.sqrt(t), 0), 1, None),
         (lambda t: t * jnp.sqrt(t), 2, None),

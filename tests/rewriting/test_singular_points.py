@@ -1,0 +1,153 @@
+"""Guards, roots, locally constant values and overflow. The references are mpmath's, or by hand."""
+
+import jax
+import jax.numpy as jnp
+import mpmath
+import numpy as np
+import pytest
+from jax import lax
+from jax.scipy import stats
+from jax.scipy.spatial.transform import Rotation
+from transformations import forward, repeat
+
+import prim
+
+array, exp, norm, relu, where = jnp.array, jnp.exp, jnp.linalg.norm, jax.nn.relu, jnp.where
+POINTS = np.array([[0.0, 0], [3, 4]])
+
+
+def matern(r, exp=exp):
+    return (1 + r + r * r / 3) * exp(-r)
+
+
+def length(t):
+    return norm(array([3 * t, 4 * t]))
+
+
+def guarded_distance(t):
+    s = (array([3 * t, 4 * t]) ** 2).sum()
+    return where(s > 0, jnp.sqrt(where(s > 0, s, 1)), 0)
+
+
+def with_a_length_scale(t):
+    s = (array([3 * t, 4 * t]) ** 2).sum()
+    r = jnp.sqrt(s / (2 + t) ** 2)
+    return (1 + r + s / (3 * (2 + t) ** 2)) * exp(-r)
+
+
+def bessel_basis(t):
+    r, k = norm(array([[3 * t, 4 * t]]), axis=1)[:, None], np.array([1.0, 2.0])
+    return where(r == 0, k, jnp.sin(k * r) / r).sum()
+
+
+# name -> (f, the same for t > 0 in mpmath)
+REMOVABLE = {
+    "guard": (lambda t: where(t == 0, 1, t / jnp.expm1(t)), lambda t: t / mpmath.expm1(t)),
+    "guard by cond": (
+        lambda t: lax.cond(t != 0, lambda: jnp.log1p(t) / t, lambda: jnp.ones_like(t)),
+        lambda t: mpmath.log1p(t) / t,
+    ),
+    "equal operands": (
+        lambda t: where((a := 2 + t) == (b := 2 - t), a, (a - b) / (jnp.log(a) - jnp.log(b))),
+        lambda t: 2 * t / mpmath.log((2 + t) / (2 - t)),
+    ),
+    "double where": (lambda t: matern(guarded_distance(t)), lambda t: matern(5 * t, mpmath.exp)),
+    "length scale": (with_a_length_scale, lambda t: matern(5 * t / (2 + t), mpmath.exp)),
+    "basis": (bessel_basis, lambda t: (mpmath.sin(5 * t) + mpmath.sin(10 * t)) / (5 * t)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"), [*((name, 64) for name in REMOVABLE), ("guard", 32), ("double where", 32)]
+)
+def test_at_the_point_and_near_it(name, bits):
+    f, reference = REMOVABLE[name]
+    points = np.array([0, 1e-9, 1e-5, 1e-3, 0.03, 0.2, 0.5], f"float{bits}")
+    with mpmath.workdps(100):
+        near = (mpmath.mpf(float(t)) + 1e-20 for t in points)
+        expected = np.array([list(mpmath.diffs(reference, t, 4, h=1e-30)) for t in near], float).T
+    with jax.enable_x64(bits == 64):
+        both = lambda t: (f(t), *jax.value_and_grad(prim.rewrite(f))(t))
+        plain, value, slope = jax.jit(jax.vmap(both))(points)
+        got = [slope, *jax.jit(jax.vmap(prim.derivatives_up_to(f, 4)))(points)[2:]]
+    np.testing.assert_array_equal(value, plain)
+    for ours, right in zip(got, expected[1:]):
+        np.testing.assert_allclose(
+            ours, right, 0, (1e-10 if bits == 64 else 1e-3) * max(abs(right))
+        )
+
+
+def distances(a, b):
+    return jnp.sqrt(((a[:, None] - b) ** 2).sum(-1))
+
+
+def gram(scale):
+    x = array([0.0, 2.0]) / scale
+    return matern(jnp.sqrt((x[:, None] - x) ** 2)).sum()
+
+
+def add_roots(total, x):
+    return total + jnp.sqrt(x), None
+
+
+# name -> (f, t, an order, that derivative). NaN is for one that does not exist.
+CASES = {
+    "clip": (lambda t: t + jnp.arccos(jnp.clip(t, -1, 1)), 1.5, 1, 1),
+    "relu": (lambda t: t + jnp.sqrt(relu(t)), -1.0, 1, 1),
+    "bump": (lambda t: t + exp(-t * t / where(t > 0, t, 0)), -1.0, 1, 1),
+    "empty segment": (lambda t: jnp.sqrt(jnp.zeros(2).at[0].add(t * t)).sum(), 2.0, 1, 1),
+    "into a scan": (lambda t: t + lax.scan(add_roots, 0.0, relu(array([t, t * t])))[0], -1.0, 1, 0),
+    "out of a cond": (lambda t: t + lax.cond(t > 0, lambda: t, lambda: 0.0) ** 0.5, -1.0, 1, 1),
+    "distance to itself": (lambda t: distances(POINTS / t, POINTS[::-1] / t).sum(), 1.0, 2, 20),
+    "gram matrix": (gram, 1.0, 2, -40 / 3 / np.e**2),
+    "infinite bound": (lambda t: stats.gamma.cdf(np.inf, 2.0, 0, t) + exp(-np.inf * t), 1.0, 1, 0),
+    "even": (lambda t: jnp.cos(length(t)), 0.0, 4, 625),
+    "guarded kernel": (lambda t: where(t == 0, 1, matern(jnp.sqrt(t * t))), 0.0, 2, -1 / 3),
+    "no rotation": (lambda t: Rotation.from_rotvec(array([t, 0, 0])).as_matrix()[2, 1], 0.0, 1, 1),
+    "below the odd power": (lambda t: length(t) ** 3, 0.0, 2, 0),
+    "at the odd power": (lambda t: length(t) ** 3, 0.0, 3, np.nan),
+    "no sum of squares": (lambda t: jnp.sqrt(t) ** 3, 0.0, 2, np.nan),
+    "a jump keeps its branch": (lambda t: where(t == 0, 2, t / jnp.expm1(t)), 0.0, 1, 0),
+    "a guarded kink keeps its branch": (guarded_distance, 0.0, 1, 0),
+    "sigmoid": (lambda t: 2 / (1 + exp(-3 * t)) + t * t, -400.0, 2, 2),
+    "sigmoid's tail": (lambda t: 1e170 / (1 + exp(-t)), -400.0, 2, 1e170 * np.exp(-400)),
+    "logarithms": (lambda t: jnp.log1p(exp(t)) + jnp.log(jnp.cosh(t)), 800.0, 1, 2),
+    "levelling off": (lambda t: t + exp(-exp(t)) + jnp.arctan(exp(t)), 800.0, 1, 1),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_in_every_mode(x64, name):
+    f, t, order, expected = CASES[name]
+    g = prim.rewrite(f)
+    modes = repeat(jax.grad, g, order), repeat(forward, g, order), prim.derivative(f, order)
+    got = jax.jit(lambda t: [mode(t) for mode in modes])(t)
+    np.testing.assert_allclose(got, expected, rtol=1e-9, atol=1e-12)
+
+
+def test_a_bound_that_is_an_argument():
+    f = prim.rewrite(lambda scale, bounds: stats.norm.cdf(bounds, 0, scale).sum())
+    slope = jax.grad(f)(1.0, np.float32([1, np.inf]))
+    assert slope == pytest.approx(-np.exp(-0.5) / np.sqrt(2 * np.pi), rel=1e-5)
+
+
+def test_relu_is_not_locally_constant_at_0():
+    assert not np.isfinite(prim.derivative(lambda t: jnp.sqrt(relu(t)))(0.0))
+
+
+def test_hessians_of_a_kernel_at_coincident_points():
+    f, x = lambda x: matern(distances(x, x)).sum(), np.ones((2, 3), np.float32)
+    expected = np.einsum("ij,ab->iajb", [[-2, 2], [2, -2]], np.eye(3)) / 3
+    np.testing.assert_allclose(prim.hessian(f, sparse=True)(x).todense(), expected, atol=1e-6)
+    np.testing.assert_allclose(prim.laplacian(f)(x), -4, rtol=1e-6)
+
+
+def test_code_with_no_such_point_pays_nothing():
+    def f(w, x):
+        h = relu(x @ w) @ w + w[0]
+        h = h / jnp.sqrt((h * h).mean(1, keepdims=True) + 1e-5)
+        return (jax.nn.softmax(h) * jnp.log(1 + exp(-h * h))).sum() + jnp.sin(w[1:] - w[:-1]).sum()
+
+    args = np.eye(4, dtype=np.float32), np.ones((3, 4), np.float32)
+    text = str(jax.make_jaxpr(prim.rewrite(f))(*args))
+    assert "bool" not in text and "_powers" not in text
