@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
 from prim.graph import jaxprs
-from prim.graph.dataflow import variables
+from prim.graph.dataflow import is_inexact, variables
 from prim.graph.types import Apply, Atom, Eqn, Jaxpr, Literal, Value, Values
 
 
@@ -17,6 +18,7 @@ class Surroundings(jaxprs.Environment):
     def __init__(self, jaxpr: Jaxpr, args: Sequence[Value]) -> None:
         super().__init__(jaxpr, args)
         self._eqns = jaxpr.eqns
+        self._frozen: dict[int, tuple[Value, Value]] = {}
         self._places = {var: i for i, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
 
     def operands(self, eqn: Eqn) -> Values:
@@ -36,8 +38,19 @@ class Surroundings(jaxprs.Environment):
 
     def frozen(self, atom: Atom) -> Value:
         """That value, with no derivative."""
-        apply = lambda eqn, xs: jaxprs.bind(eqn, lax.stop_gradient(xs))
-        return lax.stop_gradient(self.compute(atom, apply))
+        return self._still(self.compute(atom, self._run_frozen))
+
+    def _run_frozen(self, eqn: Eqn, xs: Values) -> Values:
+        outs = jaxprs.bind(eqn, list(map(self._still, xs)))
+        self._frozen.update((id(out), (out, out)) for out in outs)
+        return outs
+
+    def _still(self, x: Value) -> Value:
+        if not isinstance(x, jax.core.Tracer) or not is_inexact(jax.typeof(x)):
+            return x
+        if id(x) not in self._frozen:
+            self._frozen[id(x)] = x, lax.stop_gradient(x)
+        return self._frozen[id(x)][1]
 
     def maker(self, atom: Atom, *primitives: Primitive) -> Eqn | None:
         """The equation that makes the atom, if it is of one of the primitives or none is given."""

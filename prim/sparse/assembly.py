@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad
+from jax.interpreters import ad, mlir
 
 from prim.graph import bodies, compat, jaxprs, tracing, walker
 from prim.graph.dataflow import smooth_variables
@@ -41,6 +41,7 @@ def _mark_jvp(xs: Values, tangents: Values, order: int, place: int) -> tuple[Val
     return xs[0], _mark.bind(a, y if order else xs[1], order=order + 1, place=place)
 
 
+mlir.register_lowering(_mark, lambda _, a, y, **params: [a])  # one in a rule may be left over
 ad.primitive_jvps[_mark] = _mark_jvp
 ad.primitive_transposes[_mark] = lambda cotangent, a, y, **params: [
     cotangent if type(cotangent) is ad.Zero else _mark.bind(cotangent, y, **params),

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from prim.graph import autodiff, bodies, jaxprs, places, tracing, walker
+from prim.graph import autodiff, bodies, jaxprs, merging, places, tracing, walker
 from prim.graph.dataflow import among, is_complex, is_constant, is_inexact
 from prim.graph.ties import common_axes
 from prim.graph.traits import Calculus, Form, Layout, primitive_traits
@@ -96,6 +96,7 @@ def linearized(jaxpr: Jaxpr, moving: Mask, is_own: Callable[[Eqn], bool]) -> Jax
         return jax.linearize(f, *selected(args[:count], moving))[1](*args[count:])
 
     linear = tracing.trace(tangents, [*jaxpr.in_avals, *selected(jaxpr.in_avals, moving)]).jaxpr
+    linear = merging.merged(linear)
     lowering = lambda eqn, live: None if is_own(eqn) else _of_a_linear_map(eqn, live)
     return _traced(linear, (False,) * count + (True,) * sum(moving), lowering)
 

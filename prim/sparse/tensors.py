@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from prim.graph import compat, jaxprs, tracing
+from prim.graph import compat, jaxprs, merging, tracing
 from prim.graph.places import grid, numpy_for, unraveled
 from prim.graph.types import Array, Eqn, Jaxpr, Mask, Shape, Value, Values, Var
 from prim.graph.values import selected
@@ -22,7 +22,7 @@ _WIDEST = 4  # entries in a block of inputs
 
 def derivatives(jaxpr: Jaxpr, args: Values, moving: Mask, order: int) -> list[list[Part]]:
     """For each result, the parts of its derivative of this order in the moving inputs."""
-    jaxpr, args = _in_blocks(lowering.straight(jaxpr, moving), args, moving)
+    jaxpr, args = _in_blocks(merging.merged(lowering.straight(jaxpr, moving)), args, moving)
     seeds = []
     for place, aval in enumerate(selected(jaxpr.in_avals, moving)):
         width = aval.shape[-1] if _has_blocks(aval.shape) else 1

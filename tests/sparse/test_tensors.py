@@ -337,3 +337,11 @@ def test_an_eager_call_compiles_once_and_sees_what_changed(caplog):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.filterwarnings("ignore:hessian. prim cannot follow")
+def test_batched_determinants_keep_their_blocks(x64):
+    f, x = lambda x: jnp.sin(prim.det(x)).sum(), np.random.default_rng(0).normal(size=(6, 4, 4))
+    found = prim.hessian(f, sparse=True)(x)
+    assert found.nse == 6 * 16**2
+    np.testing.assert_allclose(found.todense(), jax.jit(jax.hessian(f))(x), atol=1e-10)
