@@ -223,9 +223,9 @@ class Constancy:
             return xs[0]
         if primitive in (lax.reduce_max_p, lax.reduce_min_p):
             return xs[0] & Held.FINITE
-        if primitive is lax.exp_p:
-            low, finite = xs[0] & Held.LOW, xs[0] & Held.FINITE
-            return (low and Held.ZERO) | (finite and Held.OTHER) | xs[0] & Held.HIGH
+        if row.is_exponential:
+            low, number = xs[0] & Held.LOW, xs[0] & Held.FINITE
+            return (low and Held.ZERO) | (number and Held.OTHER) | xs[0] & Held.HIGH
         if primitive in (lax.mul_p, lax.div_p) and 0 < self._bounds[eqn.invars[1]][0] < np.inf:
             return xs[0]
         at_a_pole = row.singular in _AT_POLES and self._meets_its_singularity(eqn, xs)
@@ -237,8 +237,8 @@ class Constancy:
         return zero | other | (Held.INFINITE | Held.ZERO if is_infinite else Held.NONE)
 
     def _is_hazard(self, eqn: Eqn, xs: list[Held]) -> bool:
-        if eqn.primitive is lax.exp_p:
-            return Held.HIGH in xs[0]
+        if traits_of(eqn).is_exponential or traits_of(eqn).singular is Singular.NO_LOGITS:
+            return Held.HIGH in _union(xs)
         if eqn.primitive in (lax.mul_p, lax.div_p):
             moving = among(eqn.invars, self.smooth)
             is_infinite = any(x & Held.INFINITE and other for x, other in zip(xs, moving[::-1]))

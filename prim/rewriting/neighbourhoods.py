@@ -85,7 +85,8 @@ class Patch:
         frozen, symbols = lax.stop_gradient(v), _Symbols(around, y.dtype)
         is_sound = symbols.checked([(self.scale, 1), *(t for p in self.parts for t in p.factor)])
         scale, factors = symbols.monomial(self.scale), [symbols.sum(p.factor) for p in self.parts]
-        radius, end = self.radius, germ.sides[0].end
+        radius: Value = self.radius
+        end = germ.sides[0].end
         if radius is None:
             sizes = [(min(p.terms), abs(lax.stop_gradient(f))) for p, f in zip(self.parts, factors)]
             radius = _radius_of_any(sizes, y.dtype)
@@ -196,7 +197,7 @@ def _radius_of_any(sizes: list[tuple[int, Array]], dtype: np.dtype) -> Array:
     sizes = sorted(sizes, key=lambda pair: pair[0])
     reach = lambda j, a, k, b: jnp.where(b == 0, jnp.inf, (a / b) ** (1 / (k - j)))
     reaches = [
-        reduce(jnp.minimum, (reach(j, a, k, b) for k, b in sizes[-3:] if k > j), np.inf)
+        _least(reach(j, a, k, b) for k, b in sizes[-3:] if k > j)
         for j, a in sizes[:3]
         if j < sizes[-1][0]
     ]
@@ -204,11 +205,16 @@ def _radius_of_any(sizes: list[tuple[int, Array]], dtype: np.dtype) -> Array:
     return jnp.minimum(largest / (24 if jnp.finfo(dtype).bits > 32 else 8), jnp.finfo(dtype).max)
 
 
+def _least(sizes: Iterable[Value]) -> Value:
+    return reduce(jnp.minimum, [np.inf, *sizes])
+
+
 class _Symbols:
     """Their values in one run."""
 
     def __init__(self, around: Surroundings, dtype: np.dtype) -> None:
-        self._around, self._dtype, self._is_sound = around, dtype, np.True_
+        self._around, self._dtype = around, dtype
+        self._is_sound: Value = np.True_
         self.value = cache(self._value)
 
     def _value(self, symbol: Value) -> Array:
@@ -255,7 +261,7 @@ class _Symbols:
         )
         lead = of(first)
         reaches = ((lead / abs(of(k)) / 3 ** (k - first)) ** (power / (k - first)) for k in later)
-        return (lead > 0) & (size < reduce(jnp.minimum, reaches, np.inf))
+        return (lead > 0) & (size < _least(reaches))
 
 
 def _is_clipped(atom: Atom, around: Surroundings, smooth: Container[Var]) -> bool:

@@ -57,14 +57,11 @@ class _Scaled(NamedTuple):
 
 
 def _name(eqn: Eqn) -> str:
-    name = our_op(eqn)
-    if name is None:
-        return (
-            eqn.primitive.name
-            if getattr(lax, f"{eqn.primitive.name}_p", 0) is eqn.primitive
-            else ""
-        )
-    return "" if eqn.params["call"].attributes() else _OURS.get(name, name)
+    """That of a primitive of `lax`, which one of our ops shares if it has no attributes."""
+    if name := our_op(eqn):
+        return "" if eqn.params["call"].attributes() else _OURS.get(name, name)
+    name = eqn.primitive.name
+    return name if getattr(lax, f"{name}_p", None) is eqn.primitive else ""
 
 
 class Overflows:

@@ -164,7 +164,7 @@ class _Run:
         if row.layout is Layout.WRITES:
             return [~_written(eqn, moving, self._frozen(eqn.invars[1]))]
         if row.layout is Layout.RUNNING:
-            chosen = moving[0].astype(np.int8)
+            chosen = jnp.asarray(moving[0], np.int8)
             return [lax.cummax(chosen, eqn.params["axis"], eqn.params["reverse"]) == 0]
         reached = lambda entries, ties, var: tied(
             entries, Ties(t[::-1] for t in ties), shape_of(var)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from prim.core.op import builtin
+from prim.graph.types import Value
 
 Terms = tuple[tuple[float, float], ...]  # powers in rising order, each with its factor
 
@@ -22,6 +23,7 @@ def _powers(v: Array, terms: Terms, end: float) -> Array:
         return jnp.full_like(v, jnp.nan if end <= 0 else 0)
     wide = v.astype(jnp.promote_types(v.dtype, jnp.float32))
     least = max(abs(c) for _, c in terms) * jnp.finfo(v.dtype).eps * (end < math.inf)
+    total: Value
     last, total = [term for term in terms if abs(term[1]) >= least][-1]
     for power, factor in reversed([term for term in terms if term[0] < last]):
         last, total = power, total * wide ** int(last - power) + factor

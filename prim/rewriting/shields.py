@@ -76,10 +76,10 @@ def _shield(eqn: Eqn, xs: Values, masks: Masks) -> Values:
         return bodies.rebuild(eqn, xs, run, extra=masks.inside(eqn))
     smooth, wanted = among(eqn.invars, plan.smooth), plan.outputs(eqn)
     shapes = {atom.aval.shape for atom in selected(eqn.invars, smooth)} | {wanted[0].aval.shape}
-    run = widened(eqn) if len(shapes) > 1 else partial(jaxprs.bind, eqn)
-    if len(eqn.outvars) == 1 and run and traits_of(eqn).layout is Layout.ENTRYWISE:
+    each = widened(eqn) if len(shapes) > 1 else partial(jaxprs.bind, eqn)
+    if len(eqn.outvars) == 1 and each and traits_of(eqn).layout is Layout.ENTRYWISE:
         # An operand that is broadcast is gated after it, or its sum would take in the NaN.
-        outs = run([_gate(masks.kept(wanted[0]), x) if s else x for x, s in zip(xs, smooth)])
+        outs = each([_gate(masks.kept(wanted[0]), x) if s else x for x, s in zip(xs, smooth)])
     elif _shares_entries(eqn):
         clean = jaxprs.bind(eqn, [_cleaned(eqn, i, x, masks) for i, x in enumerate(xs)])
         outs = jaxprs.bind(eqn, lax.stop_gradient(xs))
