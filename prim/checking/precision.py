@@ -10,7 +10,7 @@ import numpy as np
 
 from prim.checking.subject import NEEDS_VALUES, Flat, Subject
 from prim.core.errors import RuleError
-from prim.graph import walker
+from prim.graph import caching, walker
 from prim.graph.dataflow import dependents, is_inexact
 
 
@@ -56,5 +56,5 @@ def retried(f: Callable[[], Any]) -> Any:
     """
     with contextlib.suppress(Exception):
         return jax.block_until_ready(f())
-    jax.clear_caches()
+    caching.clear()
     return jax.block_until_ready(f())

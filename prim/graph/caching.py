@@ -47,6 +47,12 @@ def _slot(key: Hashable) -> list[Callable[..., Value]]:
     return []
 
 
+def clear() -> None:
+    """Forget what has been compiled, here and by JAX, and the constants that it holds."""
+    _slot.cache_clear()
+    jax.clear_caches()
+
+
 def _structural(jaxpr: Jaxpr) -> set[Var]:
     """The constants that indices or masks come from."""
     known, found = Constants(jaxpr), set[Var]()
