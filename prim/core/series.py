@@ -9,6 +9,7 @@ polynomial in the order.
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jax import lax
 
 from prim.core.recompute import Recomputed
 from prim.graph import autodiff, jaxprs, tracing, walker
+from prim.graph.axes import factors_of
 from prim.graph.bodies import CONTROL, form_of, is_plain
 from prim.graph.calls import call_of
 from prim.graph.compat import Settings
@@ -102,16 +104,32 @@ class Tangents:
             self._traced[key] = Traced(body, traced.inputs, traced.outputs)
         return self._traced[key]
 
-    def product(self, eqn: Eqn, operands: Values) -> Values:
-        """A bilinear equation. A matrix product is kept as one of our calls, which lower well."""
+    def product(self, eqn: Eqn, operands: Values, moving: Mask) -> Values:
+        """A bilinear equation, in which the `moving` factors are coefficients.
+
+        A matrix product is kept as one of our calls, which lower well.
+        """
         if eqn.primitive is not lax.dot_general_p or not self.stacked:
             return jaxprs.bind(eqn, operands)
         avals = tuple(map(jax.typeof, operands))
-        key = jaxprs.identity(eqn), avals
+        key = jaxprs.identity(eqn), avals, moving
         if key not in self._products:
-            body = tracing.trace(lambda *xs: jaxprs.bind(eqn, xs), avals).jaxpr
+            body = tracing.trace(partial(multiplied, eqn, moving), avals).jaxpr
             self._products[key] = Recomputed(body, Settings.current())
         return self._products[key](*operands)
+
+
+def multiplied(eqn: Eqn, moving: Mask, x: Value, y: Value) -> Values:
+    """XLA wants the contracted axis last on the left and first on the right. The factors change
+    places if that lets the coefficient keep its last axis, which is dear to move."""
+    left, right = factors_of(eqn)
+    misplaced = x.ndim - 1 in left.free, y.ndim - 1 in right.contracted
+    if not all(selected(misplaced, moving)) or eqn.params["out_sharding"] is not None:
+        return jaxprs.bind(eqn, [x, y])
+    numbers = tuple(pair[::-1] for pair in eqn.params["dimension_numbers"])
+    (out,) = jaxprs.bind(eqn.replace(params=eqn.params | {"dimension_numbers": numbers}), [y, x])
+    start, count = len(left.paired), len(right.free)
+    return [jnp.moveaxis(out, range(start, start + count), range(out.ndim - count, out.ndim))]
 
 
 class Line:
@@ -176,6 +194,7 @@ class Node:
 
     def extend(self, order: int) -> None:
         """Compute the results' coefficients up to `order`."""
+        self.goal = order
         if self.order < order and is_control(self.eqn) and self._degree():
             for y, known in zip(self.ys, self.line.tangents.loop(self.eqn, self.xs, order)):
                 y.coefficients += [known[k] for k in range(self.order + 1, order + 1)]
@@ -205,7 +224,7 @@ class Node:
             operands = list(self.operands)
             operands[first], operands[second] = self.xs[first][j], self.xs[second][k - j]
             if operands[first] is not None and operands[second] is not None:
-                products.append(self.line.tangents.product(self.eqn, operands))
+                products.append(self.line.tangents.product(self.eqn, operands, (j > 0, j < k)))
         return [add_all(product[i] for product in products) for i in range(len(self.ys))]
 
     def _quotient(self, k: int) -> Values:
@@ -217,7 +236,7 @@ class Node:
         return [None if rest is None else rest / divisor[0]]
 
     def _log_det(self, k: int) -> Values:
-        """With x(t) = x[0] (I + E), y' is the trace of Q = E' - E Q.
+        """With x(t) = (I + E) x[0], y' is the trace of Q = E' - E Q.
 
         JAX's rule would take two solves for each direction. This takes one product at order 2.
         """
@@ -226,11 +245,15 @@ class Node:
             self._inverse, self._e, self._q = jnp.linalg.inv(x[0]), [None], list[Value]()
         e, q = self._e, self._q
         pairs = lambda: [(a, b) for a, b in zip(e[1:], q[::-1]) if a is not None and b is not None]
-        if k > 1:  # the last order's matrices, of which it needed only the traces
-            known = add_all(-(a @ b) for a, b in pairs())
-            e.append(None if x[k - 1] is None else self._inverse @ x[k - 1])
-            q.append(add_all([scaled(e[-1], k - 1), known]))
         trace = lambda a, b: None if b is None else jnp.sum(a.mT * b, (-2, -1))
+        while len(e) <= min(k, self.goal - 1):  # the last order needs only the traces of these
+            known, j = add_all(-(a @ b) for a, b in pairs()), len(e)
+            e.append(None if x[j] is None else x[j] @ self._inverse)
+            q.append(add_all([scaled(e[-1], j), known]))
+        if len(q) == k:
+            size, last = x[0].shape[-1], q[-1]
+            rows = None if last is None else last.reshape(*last.shape[:-2], size * size)
+            return [None, None if rows is None else scaled(rows[..., :: size + 1].sum(-1), 1 / k)]
         crossed = add_all(trace(a, b) for a, b in pairs())
         return [None, add_all([trace(self._inverse, x[k]), scaled(crossed, -1 / k)])]
 

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from prim.core.series import multiplied
 from prim.graph import jaxprs
 from prim.graph.axes import Factor, factors_of
-from prim.graph.types import Array, Eqn, Value, Values
+from prim.graph.types import Array, Eqn, Value, Values, Var
 from prim.graph.values import add_all
 from prim.taylor import slots as _slots
 from prim.taylor.jet import Jet, Space, jet_or_array, value_of
@@ -24,7 +25,8 @@ from prim.taylor.slots import Slots
 def sparse_product(space: Space, eqn: Eqn, xs: Values, linear: Callable[[Values], Value]) -> Value:
     """The product's jet, or None if its slots save nothing. `linear` works slot by slot."""
     count, jets = space.count or 1, [i for i, x in enumerate(xs) if isinstance(x, Jet)]
-    if not any(_slots.are_few(xs[i].slots, count) for i in jets):
+    is_crossed = len(jets) == 2 and space.order == 2 and space.collapsed
+    if not is_crossed and not any(_slots.are_few(xs[i].slots, count) for i in jets):
         return None
     crossed = None
     if len(jets) == 2 and space.order > 1 and not _are_disjoint(xs[0], xs[1], count):
@@ -68,13 +70,15 @@ def _crossed(space: Space, eqn: Eqn, xs: list[Jet]) -> Array | None:
         return None
     few = [i for i, x in enumerate(xs) if _slots.are_few(x.slots, count)]
     slots = {i: _slots.explicit(xs[i].slots, count, jnp.ndim(xs[i].value)) for i in few}
+    if not few:
+        return _summed(eqn, space.weighted(xs[0].along[0], xs[0].slots), xs[1].along[0])
     for i in few:
         if not _varying(slots[i], sides[i].free):  # the other factor can be read in these slots
             mine, theirs = (side.paired + side.contracted for side in (sides[i], sides[1 - i]))
             wanted = _placed(slots[i], mine, list(theirs), jnp.ndim(xs[1 - i].value))
             other = _slots.realigned(xs[1 - i], wanted, count).along[0]
             pair = [space.weighted(xs[i].along[0], slots[i]), other]
-            return jax.vmap(multiply)(*pair[:: -1 if i else 1]).sum(0)
+            return _summed(eqn, *pair[:: -1 if i else 1])
     if len(few) < 2 or len(slots[0]) * len(slots[1]) > count:
         return None
     if any(_varying(slots[i], sides[i].contracted) for i in few):
@@ -89,6 +93,17 @@ def _crossed(space: Space, eqn: Eqn, xs: list[Jet]) -> Array | None:
     table = jax.vmap(jax.vmap(multiply, (None, 0)), (0, None))
     products = table(space.weighted(xs[0].along[0], slots[0]), xs[1].along[0])
     return jnp.where(first[:, None] == second, products, 0).sum((0, 1))
+
+
+def _summed(eqn: Eqn, x: Array, y: Array) -> Array:
+    """The sum over the slots of the products, as one product."""
+    summed, paired = (
+        [[axis + 1 for axis in axes] for axes in pair] for pair in eqn.params["dimension_numbers"]
+    )
+    numbers = tuple((0, *axes) for axes in summed), tuple(map(tuple, paired))
+    factors = [Var(jax.typeof(x)), Var(jax.typeof(y))]
+    wider = eqn.replace(invars=factors, params=eqn.params | {"dimension_numbers": numbers})
+    return multiplied(wider, (True, True), x, y)[0]
 
 
 def _contracted(eqn: Eqn, xs: Values, i: int, count: int, value: Array) -> Jet | None:

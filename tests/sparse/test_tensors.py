@@ -339,7 +339,7 @@ def test_bad_input(call, error, message):
         call()
 
 
-@pytest.mark.filterwarnings("ignore:hessian. prim cannot follow")
+@pytest.mark.filterwarnings("ignore:.*prim cannot follow")
 def test_batched_determinants_keep_their_blocks(x64):
     f, x = lambda x: jnp.sin(prim.det(x)).sum(), np.random.default_rng(0).normal(size=(6, 4, 4))
     found = prim.hessian(f, sparse=True)(x)
