@@ -17,6 +17,7 @@ from prim.graph.calls import call_of
 from prim.graph.dataflow import among, dependents
 from prim.graph.traits import Calculus, Layout, primitive_traits
 from prim.graph.types import Eqn, Jaxpr, Values, Var
+from prim.taylor.contractions import in_chunks
 
 # About how many bytes a tile's step should take. On a CPU, steps of 5 MiB or of more than 32 were
 # measured at half to two thirds of this one's speed. Elsewhere a step should fill the device; that
@@ -108,7 +109,7 @@ class Tiling:
         first = [compat.example_of(x) for x in sequences]
         jaxpr, shapes = jax.make_jaxpr(one, return_shape=True)(np.int32(0), first)
         body, closed_over = jaxprs.without_tracers(jaxpr)
-        call = Recomputed(body, compat.Settings.current())
+        call = Recomputed(in_chunks(body), compat.Settings.current())
 
         def add(carry: tuple[Any, Values], tile: Values) -> tuple[Any, None]:
             step, sums = carry

@@ -94,3 +94,12 @@ def test_a_symbolic_batch_is_one_tile():
 def test_an_infinite_gradient_stays_infinite_at_a_prime_length():
     slope = jax.jit(jax.grad(lambda w, xs: prim.batch_mean(lambda x: jnp.sqrt(w + x), xs, tile=4)))
     assert [slope(0.0, 1 - row) for row in np.eye(7, dtype="float32")] == [np.inf] * 7
+
+
+def test_the_gradient_of_a_layer_in_chunks(monkeypatch, x64):
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    rng = np.random.default_rng(0)
+    w, xs = rng.normal(size=(16, 20)), rng.normal(size=(600, 16))
+    slope = jax.grad(lambda w: prim.batch_mean(lambda x: jnp.sin(x @ w).sum(), xs, tile=300))
+    assert "3x100x16" in jax.jit(slope).lower(w).as_text()
+    np.testing.assert_allclose(jax.jit(slope)(w), xs.T @ np.cos(xs @ w) / 600)
