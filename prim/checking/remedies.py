@@ -8,11 +8,11 @@ from prim.graph.types import Eqn, Jaxpr
 from prim.rewriting.rewriter import SCOPE
 
 FOR_AN_OVERFLOW = "Rescale f, or use float64."
-FOR_REPEATS = "prim.rewrite(f) mends this. Otherwise pass unique_indices=True, if they are unique."
+FOR_REPEATS = "prim.rewrite(f) repairs this. Otherwise pass unique_indices=True, if they are unique."
 
 _DISCARDED = (
     "If a where, an index or a mask discards that entry, or it is locally constant, "
-    "prim.rewrite(f) mends this."
+    "prim.rewrite(f) repairs this."
 )
 _SMOOTH = f"{_DISCARDED} So it does for a smooth function of a norm or a root."
 
@@ -25,7 +25,7 @@ _REMEDIES = {
     ),
     Singular.DETERMINANT: (
         "The matrix is singular.",
-        "prim.rewrite(f) mends this.",
+        "prim.rewrite(f) repairs this.",
         "use prim.det.",
     ),
     Singular.MATRIX: (
@@ -35,7 +35,7 @@ _REMEDIES = {
     ),
     Singular.NO_LOGITS: (
         "All its logits are -inf.",
-        "prim.rewrite(f) mends logsumexp and logaddexp, and a row of softmax that is discarded.",
+        "prim.rewrite(f) repairs logsumexp and logaddexp, and a row of softmax that is discarded.",
         "leave one entry unmasked.",
     ),
     Singular.UNIT: (
@@ -60,7 +60,7 @@ _REMEDIES = {
     ),
     Singular.POWER: (
         "Its base is 0 or negative.",
-        "prim.rewrite(f) mends whole powers, and entries that are discarded.",
+        "prim.rewrite(f) repairs whole powers, and entries that are discarded.",
         "keep the base above 0.",
     ),
     Singular.POLE: (
@@ -76,7 +76,7 @@ _REMEDIES = {
 }
 _INFINITE = (
     "An operand is infinite.",
-    "If that is a constant, or an exponential that overflowed, prim.rewrite(f) mends this.",
+    "If that is a constant, or an exponential that overflowed, prim.rewrite(f) repairs this.",
     "use a large finite number in its place.",
 )
 _USUAL = ("", _DISCARDED, "keep its operands finite and inside its domain, or use float64.")

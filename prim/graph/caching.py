@@ -9,17 +9,19 @@ from functools import lru_cache
 
 import jax
 import numpy as np
+from jax import lax
 from jax.extend import core
 
-from prim.graph import autodiff, bodies, compat, library
+from prim.graph import autodiff, bodies, compat, library, walker
 from prim.graph.calls import call_of
 from prim.graph.constants import Constants
 from prim.graph.dataflow import is_inexact, variables
-from prim.graph.equations import name_of
-from prim.graph.traits import Form
+from prim.graph.equations import name_of, traits_of
+from prim.graph.traits import Form, Singular
 from prim.graph.types import Eqn, Jaxpr, Literal, Value, Values, Var
 
 _RULES = 3  # how deep to read rules within rules. A rule may call its own function.
+_COEFFICIENTS = 64  # a larger array is taken to hold weights
 
 
 def run_compiled(
@@ -54,16 +56,26 @@ def clear() -> None:
 
 
 def _structural(jaxpr: Jaxpr) -> set[Var]:
-    """The constants that indices or masks come from."""
+    """The constants whose values shape the program: those that indices or masks come from,
+    infinities, and the coefficients of a formula whose singularity they may remove."""
     known, found = Constants(jaxpr), set[Var]()
     for eqn in reversed(jaxpr.eqns):
         if any(var in known and (var in found or not is_inexact(var.aval)) for var in eqn.outvars):
             found.update(variables(eqn.invars))
-    is_mask = lambda var, value: not is_inexact(var.aval) or not np.all(np.asarray(value))
+    few = _COEFFICIENTS * any(map(_may_be_removable, walker.equations(jaxpr)))
+
+    def is_structural(var: Var, value: np.ndarray) -> bool:
+        is_mask = not is_inexact(var.aval) or not value.all() or np.isinf(value).any()
+        return var in found or bool(is_mask) or value.size <= few
+
     pairs = zip(jaxpr.constvars, jaxpr.consts)
-    return {
-        v for v, value in pairs if v in known and _is_array(v) and (v in found or is_mask(v, value))
-    }
+    return {v for v, c in pairs if v in known and _is_array(v) and is_structural(v, np.asarray(c))}
+
+
+def _may_be_removable(eqn: Eqn) -> bool:
+    """Whether it is a root or the test of a guard."""
+    is_test = eqn.primitive in (lax.eq_p, lax.ne_p) and is_inexact(eqn.invars[0].aval)
+    return is_test or traits_of(eqn).singular in (Singular.ROOT, Singular.ORIGIN)
 
 
 def _is_array(var: Var) -> bool:

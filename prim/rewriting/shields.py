@@ -54,6 +54,8 @@ def _run(plan: Discards, args: Sequence[Value], kept: Values) -> Values:
     masks = Masks(plan, args, kept)
 
     def apply(eqn: Eqn, xs: Values) -> Values:
+        if plan.smooth.isdisjoint(eqn.outvars) and any(among(eqn.outvars, masks.values)):
+            return list(map(masks.values.read, eqn.outvars))  # a mask needed it early
         return _shield(eqn, xs, masks) if _needs_shield(eqn, plan) else jaxprs.bind(eqn, xs)
 
     outs = masks.values.run(plan.jaxpr, jaxprs.keeping_sources(apply))

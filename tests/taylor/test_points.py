@@ -103,3 +103,10 @@ def test_an_eager_call_compiles_once_and_sees_a_change(caplog):
     with jax.log_compiles():
         assert g().item() == 12
     assert "Compiling" not in caplog.text
+
+
+def test_constants_that_f_closes_over_are_known_to_the_repairs():
+    scale, limit, bounds = np.array([2.0, 3.0]), np.array([2.0, 3.0]), np.array([np.inf, -np.inf])
+    guarded = lambda t: jnp.where(t == 0, limit, scale * t / jnp.expm1(t))
+    close(prim.derivative(guarded)(0.0), -scale / 2)
+    close(prim.derivative(lambda t: t + jnp.tanh(bounds * t))(1.0), np.ones(2))
