@@ -1,9 +1,14 @@
+import gc
 import os
+from collections import Counter
 from pathlib import Path
 
 # The tests' programs are tiny, so compiling them is most of the suite's time.
 os.environ["XLA_FLAGS"] = " ".join(
-    ["--xla_backend_optimization_level=0", os.environ.get("XLA_FLAGS", "")]
+    [
+        "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
+        os.environ.get("XLA_FLAGS", ""),
+    ]
 )
 
 import jax  # noqa: E402
@@ -15,6 +20,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
+gc.set_threshold(200_000, 50, 100)  # tracing makes many objects, and few cycles
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -24,6 +31,20 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run every case of the long sweeps")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without --all, a test marked `sweep(n)` runs on every n-th of its cases."""
+    seen = Counter()
+    for item in () if config.getoption("--all") else items:
+        if marker := item.get_closest_marker("sweep"):
+            if seen[item.function] % marker.args[0]:
+                item.add_marker(pytest.mark.skip(reason="runs with --all"))
+            seen[item.function] += 1
 
 
 @pytest.fixture

@@ -53,15 +53,28 @@ def test_every_op_is_public_and_has_samples_and_named_rules():
 
 @pytest.mark.slow
 @each_op
+@pytest.mark.sweep(8)
 def test_checks(name):
-    """Paddle's cases below go on to order 3. How a rule is called is the same for every sample."""
+    """In every mode and under every transformation, which the binding serves alike for all ops."""
     (args, kwargs), *_ = all_samples()[name]
     prim.check(prim.registry()[name], *args, kwargs=kwargs).raise_if_failed()
-    for f in subjects(name)[1:] if our_ops()[name].wrt else ():
-        with jax.enable_x64(True):
-            if f.inputs and jax.eval_shape(f, f.inputs):
-                trial = Trial(f, 2, None, 0, True)
-                prim.Report(name, (*reverse_rows(trial), *kind_rows(trial))).raise_if_failed()
+    for f in subjects(name)[1:]:
+        check_rules(name, f, reverse_rows, kind_rows)
+
+
+@each_op
+def test_grad_and_double_grad(name):
+    """Against finite differences. Paddle's cases below go on to order 3."""
+    check_rules(name, subjects(name)[0], reverse_rows)
+
+
+def check_rules(name, f, *checks):
+    with jax.enable_x64(True):
+        if our_ops()[name].wrt and f.inputs and jax.eval_shape(f, f.inputs):
+            trial = Trial(f, 2, None, 0, True)
+            prim.Report(
+                name, tuple(row for rows in checks for row in rows(trial))
+            ).raise_if_failed()
 
 
 def primitives(jaxpr):
@@ -83,6 +96,7 @@ def test_closed_under_differentiation_and_lowers_for_accelerators(name):
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
 @each_op
+@pytest.mark.sweep(3)
 def test_half_precision_keeps_its_dtype(name, dtype):
     op, (args, kwargs) = prim.registry()[name], all_samples()[name][0]
     narrow = lambda x: x.astype(dtype) if getattr(x, "dtype", None) == np.float64 else x

@@ -8,7 +8,9 @@ from prim.graph.types import Eqn, Jaxpr
 from prim.rewriting.rewriter import SCOPE
 
 FOR_AN_OVERFLOW = "Rescale f, or use float64."
-FOR_REPEATS = "prim.rewrite(f) repairs this. Otherwise pass unique_indices=True, if they are unique."
+FOR_REPEATS = (
+    "prim.rewrite(f) repairs this. Otherwise pass unique_indices=True, if they are unique."
+)
 
 _DISCARDED = (
     "If a where, an index or a mask discards that entry, or it is locally constant, "

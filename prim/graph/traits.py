@@ -315,6 +315,9 @@ FUNCTIONS = _by_name(_FUNCTIONS)
 # By our name for it, which is the same but for a few.
 OPS = PRIMITIVES | {row.op: row for row in PRIMITIVES.values() if row.op} | FUNCTIONS
 
+# Our ops that take each matrix of a batch by itself, although a loop in their rules hides that.
+BY_MATRIX = ("det",)
+
 _EXPORTED = compat.exported_primitives()
 _TABLE: dict[Primitive | str, Traits] = {
     _EXPORTED.get(name, name): row for name, row in PRIMITIVES.items()

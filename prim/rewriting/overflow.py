@@ -16,6 +16,7 @@ from jax import lax
 from prim import ops
 from prim.graph import jaxprs
 from prim.graph.bounds import Bounds
+from prim.graph.calls import call_of
 from prim.graph.dataflow import is_complex, is_copy, is_inexact
 from prim.graph.equations import our_op
 from prim.graph.surroundings import Surroundings
@@ -86,6 +87,8 @@ class Overflows:
 
     def _power(self, eqn: Eqn) -> Value:
         name = _name(eqn)
+        if name == "pow" and len(eqn.invars) == 1:  # our op keeps a whole exponent static
+            return getattr(call_of(eqn).unmapped().attributes().get("y"), "value", None)  # type: ignore[union-attr]
         if name == "pow":
             return self._around.number(eqn.invars[1])
         return eqn.params["y"] if name == "integer_pow" else _POWERS.get(name)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from prim.graph import autodiff, bodies, jaxprs, merging, places, tracing, walker
+from prim.graph.calls import call_of
 from prim.graph.dataflow import among, is_complex, is_constant, is_inexact
 from prim.graph.ties import common_axes
 from prim.graph.traits import Calculus, Form, Layout, primitive_traits
@@ -115,11 +116,17 @@ def _of_a_linear_map(eqn: Eqn, moving: Mask) -> Flat | None:
         return lambda *xs: xs
     if primitive in (lax.scatter_p, lax.scatter_sub_p):
         return partial(_as_an_addition, eqn)
+    if _is_ours(eqn) and any(bodies.form_of(e) is Form.WHILE for e in call_of(eqn).flat().eqns):  # type: ignore[union-attr]
+        return partial(_by_matrices, eqn, moving)
     if form in (Form.CALL, Form.CUSTOM, Form.WRAPPER) and primitive is not lax.linear_solve_p:
         with limits.needing_forward_mode(eqn):
             (body,) = bodies.bodies_of(eqn)
         return lambda *xs: jaxprs.evaluate(body, xs)
     return _by_offsets(eqn) or loops.straightened(eqn, moving) or partial(_by_matrices, eqn, moving)
+
+
+def _is_ours(eqn: Eqn) -> bool:
+    return bool((call := call_of(eqn)) and call.is_ours)
 
 
 def _as_an_addition(eqn: Eqn, x: Array, indices: Array, updates: Array) -> Values:
@@ -198,7 +205,7 @@ def _by_matrices(eqn: Eqn, moving: Mask, *xs: Array) -> Values:
     """Any linear equation, as a dense matrix for each position on the axes that it does not mix."""
     row = primitive_traits(eqn)
     is_unknown = row.layout is Layout.BODY or row.calculus is Calculus.UNKNOWN
-    if is_unknown and eqn.primitive is not lax.linear_solve_p:
+    if is_unknown and eqn.primitive is not lax.linear_solve_p and not _is_ours(eqn):
         limits.note_opaque(eqn)
     zeros = merge(map(jnp.zeros_like, selected(xs, moving)), moving, xs)
     floats = tuple(is_inexact(var.aval) for var in eqn.outvars)

@@ -104,7 +104,9 @@ class Tiling:
                 tile = [*tile, part.reshape(self.rows * self.width, *x.shape[1:])]
             at = start + jnp.arange(self.width, dtype=start.dtype)
             is_shared = (at >= self.length - self.width) & (at < (self.steps - 1) * self.width)
-            return total(tile, None if is_exact else jnp.tile(1 - is_shared / 2, self.rows))
+            return total(
+                tile, None if is_exact else jnp.tile(jnp.where(is_shared, 0.5, 1.0), self.rows)
+            )
 
         first = [compat.example_of(x) for x in sequences]
         jaxpr, shapes = jax.make_jaxpr(one, return_shape=True)(np.int32(0), first)

@@ -103,6 +103,7 @@ def assert_close(got, expected):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.sweep(2)
 def test_a_padded_row(name):
     loss = lambda x, w: jnp.sin(LAYERS[name](jnp.sqrt(x), w)[:3]).sum()
     ours, expected = (

@@ -178,6 +178,7 @@ def first_two(f):
 
 
 @pytest.mark.parametrize("name", MENDED)
+@pytest.mark.sweep(2)
 def test_a_fault_is_mended_and_the_value_stays(x64, name):
     f, t, expected = MENDED[name]
     np.testing.assert_allclose(first_two(f)(t), [expected] * 4, rtol=1e-5, atol=1e-12)
@@ -347,6 +348,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sweep(2)
 def test_other_peoples_models(x64, name):
     params, model = MODELS[name]()
     params = jax.tree.map(lambda p: p.astype(float), params)

@@ -143,6 +143,7 @@ def test_jacobian_and_hessian(name):
     ("name", "order"),
     [("pairs", 3), ("messages", 3), ("stencil", 3), ("angles", 3), ("custom_jvp", 3), ("pairs", 4)],
 )
+@pytest.mark.sweep(3)
 def test_higher_orders(name, order):
     f = total(FUNCTIONS[name])
     vectors = rng.normal(size=(order - 1, N, 3))
@@ -339,7 +340,6 @@ def test_bad_input(call, error, message):
         call()
 
 
-@pytest.mark.filterwarnings("ignore:.*prim cannot follow")
 def test_batched_determinants_keep_their_blocks(x64):
     f, x = lambda x: jnp.sin(prim.det(x)).sum(), np.random.default_rng(0).normal(size=(6, 4, 4))
     found = prim.hessian(f, sparse=True)(x)

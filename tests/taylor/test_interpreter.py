@@ -100,6 +100,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sweep(2)
 def test_against_nested_jvp(name):
     f = FUNCTIONS[name]
     on_a_line = lambda t: f(POINT + t * A[0])
@@ -147,6 +148,7 @@ def test_a_primitive_with_no_rule_is_logged_with_its_line(caplog):
         lambda m, x: m.atan2(m.sin(x), 2 + x) + m.asinh(x) * m.tan(x),
     ],
 )
+@pytest.mark.sweep(3)
 def test_orders_up_to_10_against_mpmath(f):
     with mpmath.workdps(60):
         expected = list(map(float, mpmath.diffs(lambda x: f(mpmath, x), mpmath.mpf(0.4), 10)))

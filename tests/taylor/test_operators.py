@@ -70,6 +70,7 @@ def test_pytrees_aux_and_further_arguments():
 
 
 @pytest.mark.parametrize("name", DERIVATIVES | WRAPPERS)
+@pytest.mark.sweep(3)
 def test_composes_in_a_parameter(name):
     net = lambda w: lambda x: jnp.tanh(jnp.tanh(w * x * K[:2] + 1) @ K[2:4])
     functions = [
