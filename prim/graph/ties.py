@@ -12,8 +12,8 @@ from jax import lax
 from prim.graph import autodiff, axes, bodies, library
 from prim.graph.calls import Call, call_of
 from prim.graph.dataflow import is_inexact, shape_of
-from prim.graph.equations import traits_of
-from prim.graph.traits import BY_MATRIX, Form, Layout
+from prim.graph.equations import our_op, traits_of
+from prim.graph.traits import FUNCTIONS, Form, Layout
 from prim.graph.types import Eqn, Jaxpr, Literal, Mask, Var
 from prim.graph.values import selected, spread
 
@@ -40,9 +40,8 @@ def ties_of(eqn: Eqn, within: _Within = _TOP) -> list[Sources]:
         return _by_table(eqn, axes.none)
     if call and (mapping := call.mapping()):
         return _of_examples(eqn, *mapping, within)
-    if call and call.is_ours and call.name.partition("_")[0] in BY_MATRIX:
-        batch = range(max(len(shape_of(atom)) for atom in (*eqn.invars, *eqn.outvars)) - 2)
-        return _by_table(eqn, lambda *_: zip(batch, batch))
+    if (declared := FUNCTIONS.get(our_op(eqn) or "")) and declared.layout is Layout.ROWS:
+        return _by_table(eqn, declared.ties)
     if eqn.primitive is lax.linear_solve_p:
         return _of_a_solve(eqn, within)
     if form in (Form.CUSTOM, Form.CALL):

@@ -293,6 +293,7 @@ _FUNCTIONS = {
     "divide reciprocal": _smooth(_S.POLE),
     "_with_value": _each(_C.PIECEWISE),
     "_powers": _smooth(),
+    "_cofactors": _matrix(_S.ELSEWHERE),  # a loop in its body hides that it mixes no batch axis
     "det": _body(Form.GROUP, singular=_S.DETERMINANT, op=_ITSELF),
     "norm": _body(Form.GROUP, singular=_S.ORIGIN, op=_ITSELF),
     "std": _body(Form.GROUP, singular=_S.ORIGIN),
@@ -314,9 +315,6 @@ PRIMITIVES = _by_name(_PRIMITIVES)
 FUNCTIONS = _by_name(_FUNCTIONS)
 # By our name for it, which is the same but for a few.
 OPS = PRIMITIVES | {row.op: row for row in PRIMITIVES.values() if row.op} | FUNCTIONS
-
-# Our ops that take each matrix of a batch by itself, although a loop in their rules hides that.
-BY_MATRIX = ("det",)
 
 _EXPORTED = compat.exported_primitives()
 _TABLE: dict[Primitive | str, Traits] = {

@@ -14,9 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from prim import ops
-from prim.graph import jaxprs
+from prim.graph import bodies, jaxprs
 from prim.graph.bounds import Bounds
-from prim.graph.calls import call_of
 from prim.graph.dataflow import is_complex, is_copy, is_inexact
 from prim.graph.equations import our_op
 from prim.graph.surroundings import Surroundings
@@ -87,8 +86,9 @@ class Overflows:
 
     def _power(self, eqn: Eqn) -> Value:
         name = _name(eqn)
-        if name == "pow" and len(eqn.invars) == 1:  # our op keeps a whole exponent static
-            return getattr(call_of(eqn).unmapped().attributes().get("y"), "value", None)  # type: ignore[union-attr]
+        if name == "pow" and len(eqn.invars) == 1:  # our op keeps a whole exponent in its body
+            steps = bodies.bodies_of(eqn)[0].eqns
+            return next((e.params["y"] for e in steps if e.primitive is lax.integer_pow_p), None)
         if name == "pow":
             return self._around.number(eqn.invars[1])
         return eqn.params["y"] if name == "integer_pow" else _POWERS.get(name)
