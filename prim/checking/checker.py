@@ -11,7 +11,7 @@ import numpy as np
 from prim.checking.assumptions import kind_rows, operator_rows
 from prim.checking.blame import blamed, ops_inside
 from prim.checking.boundaries import Tie, find_ties
-from prim.checking.precision import runs_in_float64
+from prim.checking.precision import canonical, widened, widest
 from prim.checking.references import forward_rows, reverse_rows
 from prim.checking.report import Report, Row
 from prim.checking.subject import NEEDS_VALUES, Subject
@@ -23,7 +23,7 @@ from prim.checking.variants import (
     narrow_rows,
     transformed_rows,
 )
-from prim.graph.compat import Settings
+from prim.graph.types import Values
 
 
 def check(
@@ -83,17 +83,11 @@ def _ties(f: Subject) -> tuple[Tie, ...]:
 
 
 def _rows(f: Subject, order: int, modes: Sequence[str], rtol: float | None, seed: int) -> list[Row]:
-    widen = runs_in_float64(f)
-    with jax.enable_x64(widen or Settings.current().x64):
-        is_constant = not f.inputs or not _has_outputs(f)
-    if is_constant:
-        if f.op and not f.op.wrt:
-            f([])
-            return [Row(f.name, "rev", 0, "", "ok", note="it has no derivative")]
-        note = "no float output depends on a float input"
-        return [Row(f.name, "rev", 1, "", "unavailable", note=note)]
     with jax.default_matmul_precision("highest"):  # not TF32 or bfloat16, on devices that have them
-        with jax.enable_x64(widen or Settings.current().x64):
+        with widest(f) as widen:
+            inputs = list(map(widened if widen else canonical, f.inputs))
+            if not inputs or not _has_outputs(f, inputs):
+                return [_constant_row(f)]
             trial = Trial(f, order, rtol, seed, widen)
             rows = reverse_rows(trial) + linearity_rows(trial) if "rev" in modes else []
             sound = bool(rows) and not any(row.status == "failed" for row in rows)
@@ -108,8 +102,15 @@ def _rows(f: Subject, order: int, modes: Sequence[str], rtol: float | None, seed
     return blamed(f.op, sorted(rows, key=lambda row: row.order))
 
 
-def _has_outputs(f: Subject) -> bool:
+def _constant_row(f: Subject) -> Row:
+    if f.op and not f.op.wrt:
+        f([])
+        return Row(f.name, "rev", 0, "", "ok", note="it has no derivative")
+    return Row(f.name, "rev", 1, "", "unavailable", note="no float output depends on a float input")
+
+
+def _has_outputs(f: Subject, inputs: Values) -> bool:
     try:
-        return bool(jax.eval_shape(f, f.inputs))
+        return bool(jax.eval_shape(f, inputs))
     except NEEDS_VALUES:
-        return bool(f(list(map(jnp.asarray, f.inputs))))
+        return bool(f(list(map(jnp.asarray, inputs))))

@@ -3,6 +3,7 @@
 The function is traced at every call, so a change to what it closes over is always seen.
 """
 
+import gc
 import hashlib
 from collections.abc import Callable, Hashable
 from functools import lru_cache
@@ -53,6 +54,7 @@ def clear() -> None:
     """Forget what has been compiled, here and by JAX, and the constants that it holds."""
     _slot.cache_clear()
     jax.clear_caches()
+    gc.collect()  # traces are held in cycles
 
 
 def _structural(jaxpr: Jaxpr) -> set[Var]:

@@ -116,6 +116,22 @@ def test_the_op_is_found_inside_a_function():
     assert "params['w']" in str(report)
 
 
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        lambda c: lambda x: jnp.sin(x * c),
+        lambda c: jax.jit(lambda x: jax.lax.mul(x, c)),
+        lambda c: lambda x: jax.lax.scan(lambda h, y: (h + y, h), np.float32(0), x * c)[0],
+        lambda c: lambda x: jax.lax.scan(lambda h, _: (h * c, 0), x, length=2)[0],
+    ],
+)
+def test_a_numpy_constant_is_float32_again_afterwards(scaled):
+    c, x = np.array([0.1, 0.2]), jnp.ones(2)
+    f = scaled(c)
+    prim.check(f, x, order=1).raise_if_failed()
+    np.testing.assert_array_equal(jax.jit(lambda x: x * c)(x), np.float32(c), strict=True)
+
+
 def test_a_million_parameters():
     w = np.random.default_rng(0).normal(size=(1000, 1000)).astype("float32") / 30
     rows = np.array([1, 2])

@@ -51,7 +51,8 @@ def test_integer_gradients(x64):
     np.testing.assert_array_equal(backward(x)["x"], x, strict=True)
     names = prim.decompose(backward).op_names
     assert "scale" in names and not any("increment" in name for name in names)
-    mixed = prim.make_program(lambda n: (3 * n[INDEX]).sum() * 2.0 + X[n[0]], np.array([1, 2]))
+    index = INDEX.copy()  # JAX remembers the dtype it gave an array, after x64 is off again
+    mixed = prim.make_program(lambda n: (3 * n[index]).sum() * 2.0 + X[n[0]], np.array([1, 2]))
     assert prim.gradients(mixed, "n")(np.array([1, 2]))["n"].tolist() == [12, 6]
     with pytest.raises(TypeError, match="reaches max.*as a float"):
         prim.gradients(prim.make_program(lambda n: jnp.maximum(n, 0), x), ["n"])
