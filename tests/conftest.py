@@ -38,11 +38,11 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Without --all, a test marked `sweep(n)` runs on every n-th of its cases."""
+    """Without --all, a test marked `sweep(n)` runs on every n-th case, or at 0 on none."""
     seen = Counter()
     for item in () if config.getoption("--all") else items:
         if marker := item.get_closest_marker("sweep"):
-            if seen[item.function] % marker.args[0]:
+            if not marker.args[0] or seen[item.function] % marker.args[0]:
                 item.add_marker(pytest.mark.skip(reason="runs with --all"))
             seen[item.function] += 1
 

@@ -156,7 +156,7 @@ def has_derivative(name, row):
     is_here = (
         name in EXAMPLES
         and name != "polynomial"
-        or hasattr(lax, name)
+        or name in vars(lax)
         or row.layout is not Layout.ENTRYWISE
     )
     return is_known and is_here and row.calculus is not Calculus.CONSTANT

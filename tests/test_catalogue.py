@@ -1,6 +1,7 @@
 """What holds for every op in the registry, on its samples."""
 
 import json
+from operator import itemgetter
 from pathlib import Path
 
 import jax
@@ -53,7 +54,7 @@ def test_every_op_is_public_and_has_samples_and_named_rules():
 
 @pytest.mark.slow
 @each_op
-@pytest.mark.sweep(8)
+@pytest.mark.sweep(20)
 def test_checks(name):
     """In every mode and under every transformation, which the binding serves alike for all ops."""
     (args, kwargs), *_ = all_samples()[name]
@@ -83,6 +84,7 @@ def primitives(jaxpr):
 
 
 @each_op
+@pytest.mark.sweep(2)
 def test_closed_under_differentiation_and_lowers_for_accelerators(name):
     for f in subjects(name):
         derivative, point = up_to(2, f)
@@ -127,19 +129,25 @@ def moved(value, t):
     return array + t * np.array(value["direction"]) if "direction" in value else array
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["op"])
-def test_against_paddle(x64, case):
-    def outs(t):
-        kwargs = {name: moved(value, t) for name, value in case["kwargs"].items()}
-        return jax.tree.leaves(getattr(prim, case["op"])(*moved(case["args"], t), **kwargs))
+def outputs(case, t):
+    kwargs = {name: moved(value, t) for name, value in case["kwargs"].items()}
+    return jax.tree.leaves(getattr(prim, case["op"])(*moved(case["args"], t), **kwargs))
 
-    def probe(t):
-        y = jnp.concatenate([out.ravel() for out in outs(t) if out.dtype.kind == "f"])
-        return jnp.sin(y) @ np.cos(1 + np.arange(len(y)))
 
-    slopes = prim.derivatives_up_to(probe, 3) if "derivatives" in case else lambda t: [t]
-    values, (_, *got) = jax.jit(lambda t: (outs(t), slopes(t)))(0.0)
+@pytest.mark.parametrize("case", CASES, ids=itemgetter("op"))
+def test_values_against_paddle(x64, case):
+    values = jax.jit(lambda t: outputs(case, t))(0.0)
     for value, expected in zip(values, moved(case["out"], 0.0), strict=True):
         assert value.shape == expected.shape
         np.testing.assert_allclose(value, expected, rtol=1e-6, atol=1e-6)
-    np.testing.assert_allclose(got, case.get("derivatives", []), rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if "derivatives" in c], ids=itemgetter("op"))
+@pytest.mark.sweep(4)
+def test_derivatives_against_paddle(x64, case):
+    def probe(t):
+        y = jnp.concatenate([out.ravel() for out in outputs(case, t) if out.dtype.kind == "f"])
+        return jnp.sin(y) @ np.cos(1 + np.arange(len(y)))
+
+    _, *got = jax.jit(prim.derivatives_up_to(probe, 3))(0.0)
+    np.testing.assert_allclose(got, case["derivatives"], rtol=2e-5, atol=2e-5)

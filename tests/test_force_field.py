@@ -48,6 +48,7 @@ def test_a_file_without_labels_is_refused(tmp_path):
         force_field.main([str(tmp_path / "missing.xyz")])
 
 
+@pytest.mark.sweep(0)
 def test_two_processes_get_the_loss_of_one():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -68,7 +68,7 @@ def on_one_device(name):
 
 @pytest.mark.parametrize("mode", ["automatic", "explicit", "shard_map"])
 @pytest.mark.parametrize("name", LOSSES)
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(5)
 def test_a_sharded_step_is_right_and_only_reduces(name, mode):
     loss = LOSSES[name]
     expected = on_one_device(name)

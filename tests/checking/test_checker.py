@@ -125,6 +125,7 @@ def test_the_op_is_found_inside_a_function():
         lambda c: lambda x: jax.lax.scan(lambda h, _: (h * c, 0), x, length=2)[0],
     ],
 )
+@pytest.mark.sweep(3)
 def test_a_numpy_constant_is_float32_again_afterwards(scaled):
     c, x = np.array([0.1, 0.2]), jnp.ones(2)
     f = scaled(c)
@@ -132,6 +133,7 @@ def test_a_numpy_constant_is_float32_again_afterwards(scaled):
     np.testing.assert_array_equal(jax.jit(lambda x: x * c)(x), np.float32(c), strict=True)
 
 
+@pytest.mark.sweep(0)
 def test_a_million_parameters():
     w = np.random.default_rng(0).normal(size=(1000, 1000)).astype("float32") / 30
     rows = np.array([1, 2])

@@ -54,6 +54,7 @@ def all_shapes(f, *args):
 
 @pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize("use", USES)
+@pytest.mark.sweep(3)
 def test_a_shared_matrix(x64, use, order):
     w, index = 0.1 * jnp.cos(jnp.arange(ROWS * 5.0)).reshape(ROWS, 5), jnp.arange(EXAMPLES) % 9
 

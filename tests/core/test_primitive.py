@@ -50,7 +50,7 @@ def deep_ordering(seed):
 
 
 @pytest.mark.parametrize("names", PAIRS + [deep_ordering(i) for i in range(6)], ids="-".join)
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(7)
 def test_ordering(x64, names):
     functions = [ours, plain]
     for name in names:

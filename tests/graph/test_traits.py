@@ -94,7 +94,7 @@ def test_what_the_table_says_of_dependence_and_linearity(name):
 
 
 @each_primitive
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(3)
 def test_a_discarded_row_passes_through(name):
     """The last row is NaN, after a root whose slope is NaN too."""
     f = lambda x: example(name)(jnp.sqrt(x))[:2]

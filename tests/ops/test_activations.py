@@ -68,6 +68,7 @@ SMOOTH = {
 
 
 @pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.sweep(2)
 def test_smooth_activations_keep_their_digits(name, x64):
     f, _, reference, slopes = SMOOTH[name]
     half = np.float32([1e-20, 1e-5, 0.07, 0.124, 0.126, 0.9, 5.2, 10.3, 40])

@@ -40,6 +40,7 @@ def exact_slope(f, order, *arrays):
     ],
     ids=["a small scale", "a steep step", "cancellation", "a kink"],
 )
+@pytest.mark.sweep(2)
 def test_divided_differences_at_every_gap(x64, f, exact, start, dtype):
     scalar, _ = staged(f, jax.typeof(jnp.zeros((), dtype)))
     table = jax.jit(lambda w: table_of(scalar, (), w, 4)[0])

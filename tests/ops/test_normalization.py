@@ -51,6 +51,7 @@ def test_statistics_are_not_constants_at_order_3(mode):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep(2)
 def test_values_and_curvature_follow_the_formula(name, x64):
     args, steps = ((rng.normal(size=(2, 3, 4)), *rng.normal(size=(2, 4))) for _ in range(2))
 

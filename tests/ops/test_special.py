@@ -33,6 +33,7 @@ def bessel(kind, is_scaled, order, x):
 
 
 @pytest.mark.parametrize("name", ["i0", "i1", "i0e", "i1e"])
+@pytest.mark.sweep(3)
 def test_bessel_functions(name, x64):
     formula, reference = getattr(special, f"{name}_derivative"), (int(name[1]), "e" in name)
     with mp.workdps(80):
@@ -43,6 +44,7 @@ def test_bessel_functions(name, x64):
 
 
 @both_modes
+@pytest.mark.sweep(2)
 def test_a_ratio_of_scaled_bessel_functions_is_smooth_at_0(mode):
     """It is x / 2 - x ** 3 / 16 + ..."""
     got = orders(mode, lambda x: prim.i1e(x) / prim.i0e(x), 3)(np.float32([0]))
@@ -59,6 +61,7 @@ def test_polygamma(x64):
 
 
 @pytest.mark.parametrize(("i", "j"), [(1, 0), (2, 0), (3, 0), (0, 1), (0, 4), (1, 2), (2, 1)])
+@pytest.mark.sweep(2)
 def test_partials_of_the_incomplete_gamma_function(i, j, x64):
     points = np.float32([(1e-3, 0.5), (0.3, 1e-6), (1, 1), (3, 9), (2.5, 30), (12, 3), (300, 290)])
     whole = lambda a, y: mp.gammainc(a, 0, y, regularized=True)

@@ -31,6 +31,7 @@ def of_eigenvectors(x):
     ],
     ids=["cholesky", "qr", "eigh", "svd"],
 )
+@pytest.mark.sweep(4)
 def test_complex_matrices_against_finite_differences(x64, f):
     def probe(t):
         y = jnp.concatenate([out.ravel() for out in f(X + t * STEP)])

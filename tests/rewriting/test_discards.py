@@ -103,7 +103,7 @@ def assert_close(got, expected):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(5)
 def test_a_padded_row(name):
     loss = lambda x, w: jnp.sin(LAYERS[name](jnp.sqrt(x), w)[:3]).sum()
     ours, expected = (
@@ -144,6 +144,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("name", MASKS)
+@pytest.mark.sweep(2)
 def test_a_mask(name):
     got = jax.jit(lambda x: derivatives(MASKS[name], x))(np.pad(ROWS, [(0, 1), (0, 0)]))
     assert_close(got, jax.jit(lambda x: reference(MASKS[name], x))(ROWS))

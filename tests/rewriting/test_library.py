@@ -28,6 +28,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sweep(2)
 def test_orders_1_to_4_in_float32(name):
     f, reference, points = FUNCTIONS[name]
     points = np.float32(points)

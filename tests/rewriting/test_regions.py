@@ -137,6 +137,7 @@ def test_a_nan_from_before_the_loop_does_not_reach_its_parameters():
 
 @pytest.mark.parametrize("activation", [jnp.sin, jnp.exp])  # masks cross the loop only for exp
 @pytest.mark.parametrize("probe", [0, 1], ids=["old state", "new state"])
+@pytest.mark.sweep(3)
 def test_a_carry_that_only_the_next_step_reads(activation, probe):
     def f(w):
         def step(h, _):

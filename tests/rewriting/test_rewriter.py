@@ -178,7 +178,7 @@ def first_two(f):
 
 
 @pytest.mark.parametrize("name", MENDED)
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(4)
 def test_a_fault_is_mended_and_the_value_stays(x64, name):
     f, t, expected = MENDED[name]
     np.testing.assert_allclose(first_two(f)(t), [expected] * 4, rtol=1e-5, atol=1e-12)
@@ -228,6 +228,7 @@ def test_a_zero_factor_that_is_differentiated_discards_nothing():
 
 
 @pytest.mark.parametrize("name", [*DERIVATIVES, *WRAPPERS, "itself"])
+@pytest.mark.sweep(2)
 def test_composes_inside_and_out(x64, name):
     transform = (DERIVATIVES | WRAPPERS | {"itself": prim.rewrite})[name]
     f = lambda t: jnp.where(t > 9, jnp.sqrt(t - 9), jax.nn.softplus(t) * jax.nn.silu(t))
@@ -348,7 +349,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(4)
 def test_other_peoples_models(x64, name):
     params, model = MODELS[name]()
     params = jax.tree.map(lambda p: p.astype(float), params)

@@ -60,6 +60,7 @@ REMOVABLE = {
 @pytest.mark.parametrize(
     ("name", "bits"), [*((name, 64) for name in REMOVABLE), ("guard", 32), ("double where", 32)]
 )
+@pytest.mark.sweep(2)
 def test_at_the_point_and_near_it(name, bits):
     f, reference = REMOVABLE[name]
     points = np.array([0, 1e-9, 1e-5, 1e-3, 0.03, 0.2, 0.5], f"float{bits}")
@@ -118,6 +119,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sweep(2)
 def test_in_every_mode(x64, name):
     f, t, order, expected = CASES[name]
     g = prim.rewrite(f)

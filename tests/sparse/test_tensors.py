@@ -125,6 +125,7 @@ def assert_equal(tensor, expected):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sweep(2)
 def test_jacobian_and_hessian(name):
     f = FUNCTIONS[name]
     got = jax.jit(
@@ -143,7 +144,7 @@ def test_jacobian_and_hessian(name):
     ("name", "order"),
     [("pairs", 3), ("messages", 3), ("stencil", 3), ("angles", 3), ("custom_jvp", 3), ("pairs", 4)],
 )
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(5)
 def test_higher_orders(name, order):
     f = total(FUNCTIONS[name])
     vectors = rng.normal(size=(order - 1, N, 3))
@@ -163,6 +164,7 @@ def test_the_hessian_of_an_array(name):
 
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("name", ["jacobian", "hessian"])
+@pytest.mark.sweep(2)
 def test_pytrees_argnums_and_aux(name, sparse):
     def f(scale, p, x, *, power):
         energy = (scale * p["a"] * lengths(x) ** power).sum()

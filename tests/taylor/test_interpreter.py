@@ -100,7 +100,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(3)
 def test_against_nested_jvp(name):
     f = FUNCTIONS[name]
     on_a_line = lambda t: f(POINT + t * A[0])

@@ -138,6 +138,7 @@ def test_bad_input(call, error, message):
         lambda a, z: jnp.sin(jnp.exp(z[0]) + a * z[1] ** 2),
     ],
 )
+@pytest.mark.sweep(3)
 def test_gradients_when_only_some_coefficients_move(f):
     def nested(a, z):
         return jnp.einsum("iijj", jax.hessian(jax.hessian(f, 1), 1)(a, z))

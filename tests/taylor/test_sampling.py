@@ -40,6 +40,7 @@ def test_mean_and_variance(operator, f, samples):
 
 
 @pytest.mark.parametrize("weights", [None, np.abs(SOME), SOME, MATRIX], ids=range(4))
+@pytest.mark.sweep(2)
 def test_weights(weights):
     matrix = np.eye(N) if weights is None else weights if weights.ndim == 2 else np.diag(weights)
     assert_unbiased(draws(prim.laplacian, weights=weights, samples=7), K @ matrix @ K)
