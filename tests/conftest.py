@@ -12,6 +12,7 @@ os.environ["XLA_FLAGS"] = " ".join(
 )
 
 import jax  # noqa: E402
+import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
@@ -48,7 +49,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def x64():
+def x64(request, monkeypatch):
+    # JAX remembers the dtype that it gave a NumPy array, so no array serves both precisions.
+    for name, value in list(vars(request.module).items()):
+        if isinstance(value, np.ndarray):
+            monkeypatch.setattr(request.module, name, value.copy())
     jax.config.update("jax_enable_x64", True)
     yield
     jax.config.update("jax_enable_x64", False)

@@ -54,7 +54,7 @@ def test_every_op_is_public_and_has_samples_and_named_rules():
 
 @pytest.mark.slow
 @each_op
-@pytest.mark.sweep(20)
+@pytest.mark.sweep(50)
 def test_checks(name):
     """In every mode and under every transformation, which the binding serves alike for all ops."""
     (args, kwargs), *_ = all_samples()[name]
@@ -84,7 +84,7 @@ def primitives(jaxpr):
 
 
 @each_op
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(3)
 def test_closed_under_differentiation_and_lowers_for_accelerators(name):
     for f in subjects(name):
         derivative, point = up_to(2, f)
@@ -143,7 +143,7 @@ def test_values_against_paddle(x64, case):
 
 
 @pytest.mark.parametrize("case", [c for c in CASES if "derivatives" in c], ids=itemgetter("op"))
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(6)
 def test_derivatives_against_paddle(x64, case):
     def probe(t):
         y = jnp.concatenate([out.ravel() for out in outputs(case, t) if out.dtype.kind == "f"])

@@ -42,6 +42,7 @@ SWITCHES = {
 
 
 @pytest.mark.parametrize("name", SWITCHES)
+@pytest.mark.sweep(2)
 def test_switch(name, expected):
     with SWITCHES[name]():
         got = jax.jit(jax.grad(lambda w: everything(w)))(W)

@@ -82,6 +82,7 @@ def test_right_rules_pass_every_kind_of_comparison():
         ("order 3", "wave_double_grad", 3, None),
     ],
 )
+@pytest.mark.sweep(2)
 def test_a_planted_fault_is_located(fault, rule, order, name):
     first = prim.check(wave(fault), X, Y, order=max(order, 2)).failures[0]
     assert (first.op, first.rule, first.order) == ("wave", rule, order)
@@ -215,6 +216,7 @@ def test_a_custom_vjp_that_computes_in_float32(factor):
         ("bilinear", lambda x, y: x * jnp.abs(y), [X, Y]),
     ],
 )
+@pytest.mark.sweep(2)
 def test_a_wrong_kind_fails(kind, f, args):
     report = prim.check(prim.op(f, kind=kind), *args, order=1, modes="rev")
     assert "kind" in {row.mode for row in report.failures}

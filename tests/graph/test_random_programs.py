@@ -64,7 +64,7 @@ def program(seed):
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.sweep(4)
+@pytest.mark.sweep(6)
 def test_against_plain_jax(seed):
     f, x = program(seed)
     gradient, hessian = jax.jit(lambda x: (jax.grad(f)(x), jax.hessian(f)(x)))(x)

@@ -33,6 +33,7 @@ def in_y(f):
 
 
 @pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.sweep(2)
 def test_partials_against_mpmath(name, x64):
     function, xs, ys = PAIRS[name]
     points = np.array([(x, y) for x in xs for y in ys], np.float32)

@@ -47,6 +47,7 @@ def assert_within_bounds(got, want, dtype):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.sweep(2)
 def test_closed_forms(name, x64):
     function, where = FUNCTIONS[name]
     x, formula = POINTS[where], FORMULAS[f"{name}_derivative"]

@@ -49,7 +49,7 @@ def roots(*points):
 
 @pytest.mark.parametrize("name", AROUND)
 @pytest.mark.parametrize("inside", ["the NaN", "the discard"])
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(4)
 def test_either_may_be_inside(name, inside):
     def f(t):
         make, discards = jnp.sqrt, DISCARDS.values()

@@ -125,7 +125,7 @@ def assert_equal(tensor, expected):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(3)
 def test_jacobian_and_hessian(name):
     f = FUNCTIONS[name]
     got = jax.jit(
@@ -144,7 +144,7 @@ def test_jacobian_and_hessian(name):
     ("name", "order"),
     [("pairs", 3), ("messages", 3), ("stencil", 3), ("angles", 3), ("custom_jvp", 3), ("pairs", 4)],
 )
-@pytest.mark.sweep(5)
+@pytest.mark.sweep(6)
 def test_higher_orders(name, order):
     f = total(FUNCTIONS[name])
     vectors = rng.normal(size=(order - 1, N, 3))

@@ -27,6 +27,7 @@ def test_pytrees_and_any_batch_size(x64, tile):
 
 
 @pytest.mark.parametrize("name", DERIVATIVES | WRAPPERS)
+@pytest.mark.sweep(2)
 def test_composes(x64, name):
     loss = lambda mean: lambda w: mean(lambda x: prim.tanh(w * x) ** 2, XS, 4)
     run = lambda mean: jax.jit(jax.grad((DERIVATIVES | WRAPPERS)[name](loss(mean))))(0.7)

@@ -34,6 +34,7 @@ def test_an_ode():
     np.testing.assert_allclose([value, *gradient, total], np.array([3, -6, 1, 12]) / np.e, 1e-6)
 
 
+@pytest.mark.sweep(0)
 def test_training_through_an_ode():
     slope = jax.grad(lambda start: prim.derivative(decay)(0.5, start))(3.0)
     np.testing.assert_allclose(slope, -2 / np.e, 1e-6)

@@ -61,7 +61,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.sweep(2)
+@pytest.mark.sweep(3)
 def test_against_the_hessian(name):
     f, weights = FUNCTIONS[name], 1 + np.arange(N * 3).reshape(N, 3) % 4
     _, gradient, laplacian = jax.jit(prim.value_grad_laplacian(f, weights=weights))(X)
