@@ -31,14 +31,13 @@ def _below_peak(x: Array, axes: Shape) -> Array:
     return x - as_dtype(peak, x.dtype)
 
 
-def _peak_and_others(x: Array, axes: Shape) -> tuple[Array, Array, Array, Array]:
-    """x less its peak, the exponentials of that, their sum, and their sum without the peak's 1."""
-    z = _below_peak(x, axes)
+def _sum_of_others(z: Array, axes: Shape) -> Array:
+    """`sum(exp(z)) - 1`, where z's peak is 0."""
     e = jnp.exp(z)
     total = jnp.sum(e, axes, keepdims=True)
     # A lone peak's own 1 would round the other terms away, so they are summed without it.
     others = jnp.sum(e - jnp.floor(e), axes, keepdims=True)
-    return z, e, total, jnp.where(jnp.round(total - others) == 1, others, total - 1)
+    return jnp.where(jnp.round(total - others) == 1, others, total - 1)
 
 
 @builtin(wrt="x", attrs=("axis", "dtype"))
@@ -68,8 +67,8 @@ def log_softmax(x: Array, axis: int = -1, dtype: Any = None) -> Array:
     if jnp.iscomplexobj(x):
         z = _below_peak(x, axes)
         return z - jnp.log(jnp.sum(jnp.exp(z), axes, keepdims=True))
-    z, _, _, others = _peak_and_others(wide(x), axes)
-    return rounded(z - jnp.log1p(others), x)
+    z = _below_peak(wide(x), axes)
+    return rounded(z - jnp.log1p(_sum_of_others(z, axes)), x)
 
 
 def _exponentials(x: Array, axes: Shape) -> tuple[Array, Array]:
