@@ -38,16 +38,19 @@ def peers(name: str, f: Function, x: jax.Array) -> Iterator[tuple[str, Function]
         import asdex
     except ImportError:
         return
+    # With a vector for its input asdex reshapes no result, which can overflow int32.
+    of_vector = lambda vector: f(vector.reshape(x.shape))
     for chunk in (None, 8) if name not in BEYOND_ASDEX else ():
-        yield f"asdex, chunk {chunk}", asdex.hessian(f, x, chunk_size=chunk)
+        coloured = asdex.hessian(of_vector, x.ravel(), chunk_size=chunk)
+        yield f"asdex, chunk {chunk}", lambda x, coloured=coloured: coloured(x.ravel())
 
 
 def applied(hessian: Any, v: np.ndarray) -> np.ndarray:
     if isinstance(hessian, jax.Array):
         return np.asarray(hessian).reshape(v.size, v.size) @ v.ravel()
-    indices = np.asarray(hessian.indices).T
-    rows = np.ravel_multi_index(tuple(indices[: v.ndim]), v.shape)
-    return np.bincount(rows, np.asarray(hessian.data) * v[*indices[v.ndim :]], v.size)
+    at = np.ravel_multi_index(tuple(np.asarray(hessian.indices).T), hessian.shape)
+    rows, columns = np.divmod(at, v.size)
+    return np.bincount(rows, np.asarray(hessian.data) * v.ravel()[columns], v.size)
 
 
 def measure(name: str, size: int | None = None) -> Race:
