@@ -78,7 +78,7 @@ def ferminet(rng: np.random.Generator, n: int) -> tuple[Any, Function]:
 def psiformer(rng: np.random.Generator, n: int) -> tuple[Any, Function]:
     params = output_layers(rng, n) | {
         "embedding": dense(rng, 4 * len(NUCLEI) + 1, WIDTH)[0],
-        "layers": [[dense(rng, WIDTH, WIDTH) for _ in range(5)] for _ in range(LAYERS)],
+        "layers": [[dense(rng, WIDTH, WIDTH) for _ in range(6)] for _ in range(LAYERS)],
     }
     spins = np.float32(np.repeat([[1], [-1]], n // 2, 0))
 
@@ -89,11 +89,11 @@ def psiformer(rng: np.random.Generator, n: int) -> tuple[Any, Function]:
         to_nuclei = with_length(x.reshape(n, 1, 3) - NUCLEI)
         scaled = to_nuclei * jnp.log(1 + to_nuclei[..., :1]) / to_nuclei[..., :1]
         h = jnp.concatenate([scaled.reshape(n, -1), spins], 1) @ params["embedding"]
-        for *projections, (mixing, _), layer in params["layers"]:
+        for *projections, (mixing, _), first, second in params["layers"]:
             q, k, v = ((h @ weight).reshape(n, HEADS, -1) for weight, _ in projections)
             attention = jax.nn.softmax(jnp.einsum("ihf,jhf->hij", q, k) / q.shape[-1] ** 0.5)
             h = normalized(h + jnp.einsum("hij,jhf->ihf", attention, v).reshape(n, -1) @ mixing)
-            h = normalized(h + jnp.tanh(affine(layer, h)))
+            h = normalized(h + jnp.tanh(affine(second, jnp.tanh(affine(first, h)))))
         return log_amplitude(params, h, to_nuclei)
 
     return params, log_psi
