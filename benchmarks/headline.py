@@ -29,9 +29,10 @@ def plot(results: dict[str, Race], path: str) -> None:
     for title, family in FAMILIES.items():
         if names := [name for name in results if name in family.WORKLOADS]:
             gains = [results[name].speed_up for name in names]
-            bars = panel.barh(names, [gain - 1 for gain in gains], left=1, label=title)
-            labels = (f"{results[name].speed_up:.1f}× {results[name].peer}" for name in names)
-            panel.bar_label(bars, list(labels), padding=3, fontsize=8)
+            panel.barh(names, [gain - 1 for gain in gains], left=1, label=title)
+            for name, gain in zip(names, gains, strict=True):
+                label = f" {gain:.{int(gain < 10)}f}× {results[name].peer}"
+                panel.text(max(gain, 1), name, label, va="center", fontsize=8)
     panel.set(xscale="log", xlabel=f"Speed-up over the best peer ({machine()})")
     panel.set_xlim(0.8, 8 * max(result.speed_up for result in results.values()))
     panel.invert_yaxis()
