@@ -171,7 +171,7 @@ NAMES = sorted(
 
 def equations(name):
     """The example's equations of that primitive."""
-    jaxpr = walker.inline(
+    jaxpr = walker.splice(
         jax.make_jaxpr(example(name))(jnp.ones(SHAPE)), lambda e: e.primitive.name == "jit" != name
     )
     return jaxpr, [

@@ -14,13 +14,13 @@ from jax.extend import source_info_util
 from prim.checking.derivatives import uneven
 from prim.graph import bodies, compat, jaxprs, library, walker
 from prim.graph.calls import call_of
-from prim.graph.dataflow import among, is_complex, is_copy, is_inexact, smooth_variables
+from prim.graph.dataflow import active_variables, among, is_complex, is_copy, is_inexact
 from prim.graph.dependence import Entries, either
 from prim.graph.equations import name_of, traits_of
 from prim.graph.traits import Layout, Selects
 from prim.graph.types import Array, Eqn, Jaxpr, Value, Values, Var
-from prim.rewriting.constancy import COMPARISONS, only_selects
-from prim.rewriting.powers import without_derivatives
+from prim.rewriting.limits.powers import without_derivatives
+from prim.rewriting.masking.constant import COMPARISONS, only_selects
 from prim.rewriting.staging import rewrite
 
 Watch = Callable[[Eqn, Array, Values], Values]  # (a selection, its ties, its results) -> results
@@ -119,7 +119,7 @@ def _opened(jaxpr: Jaxpr) -> Jaxpr:
             return call.role == "region" or (only_selects(eqn) and not _picks(eqn))
         return only_selects(eqn) or (bodies.is_plain(eqn) and not library.function_of(eqn))
 
-    jaxpr = walker.opened(jaxpr, opens)
+    jaxpr = walker.inline(jaxpr, opens)
     eqns = [eqn if bodies.is_group(eqn) else bodies.with_bodies(eqn, _opened) for eqn in jaxpr.eqns]
     return compat.build_jaxpr(
         jaxpr, dict(zip(jaxpr.constvars, jaxpr.consts)), jaxpr.invars, jaxpr.outvars, eqns
@@ -136,7 +136,7 @@ def _name(eqn: Eqn) -> str:
 
 
 def _run(watch: Watch, jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
-    smooth = smooth_variables(jaxpr, (True,) * len(jaxpr.invars))
+    active = active_variables(jaxpr, (True,) * len(jaxpr.invars))
     turning: dict[Var, Entries] = {}  # for each predicate, where it is about to change
 
     def apply(eqn: Eqn, xs: Values) -> Values:
@@ -147,7 +147,7 @@ def _run(watch: Watch, jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
         else:
             ys = jaxprs.bind(eqn, xs)
         given = [turning[x] if s else None for x, s in zip(eqn.invars, among(eqn.invars, turning))]
-        moves = any(among(eqn.invars, smooth)) and not is_complex(eqn.invars[0].aval)
+        moves = any(among(eqn.invars, active)) and not is_complex(eqn.invars[0].aval)
         entries = _on_its_boundary(eqn, lax.stop_gradient(xs)) if moves else None
         if eqn.primitive in _LOGIC:
             entries = either(given)

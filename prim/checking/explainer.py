@@ -86,7 +86,7 @@ def explain(f: Callable[..., Any], *args: Any, order: int = 1) -> Explanation:
         )
     subject = Subject(f, args, {})
     inputs = list(map(jnp.asarray, subject.inputs))
-    jaxpr = walker.opened(jax.make_jaxpr(subject)(inputs), is_users_group)
+    jaxpr = walker.inline(jax.make_jaxpr(subject)(inputs), is_users_group)
     with jax.debug_nans(False), jax.debug_infs(False):
         found = _search(subject, jaxpr, inputs, int(order))
         return replace(found, ties=find_ties(jaxpr, inputs) if order else ())

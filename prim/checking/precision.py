@@ -27,7 +27,7 @@ def canonical(x: np.ndarray) -> np.ndarray:
 
 def coarsest_step(f: Flat, inputs: Sequence[Any]) -> float:
     """The machine epsilon of the least precise float that f computes from its inputs."""
-    jaxpr = walker.inline(jax.make_jaxpr(f)(inputs))
+    jaxpr = walker.splice(jax.make_jaxpr(f)(inputs))
     avals = [var.aval for var in dependents(jaxpr, (True,) * len(inputs))]
     return max(float(jnp.finfo(aval.dtype).eps) for aval in avals if is_inexact(aval))
 
@@ -51,7 +51,7 @@ def _closes_over_numpy(f: Subject) -> bool:
     """Whether two traces of f in float64 hold the same NumPy array."""
     try:
         with jax.enable_x64(True):
-            first, second = (walker.inline(_wide_trace(f)).consts for _ in range(2))
+            first, second = (walker.splice(_wide_trace(f)).consts for _ in range(2))
     except Exception as error:
         return not isinstance(error, NEEDS_VALUES)
     return any(isinstance(a, np.ndarray) and a is b for a, b in zip(first, second))

@@ -5,7 +5,7 @@ from prim.graph.bodies import bodies_of
 from prim.graph.equations import differentiated_by, name_of, traits_of
 from prim.graph.traits import Singular
 from prim.graph.types import Eqn, Jaxpr
-from prim.rewriting.rewriter import SCOPE
+from prim.rewriting.transform import SCOPE
 
 FOR_AN_OVERFLOW = "Rescale f, or use float64."
 FOR_REPEATS = (

@@ -12,9 +12,9 @@ from jax import lax
 from prim.checking import derivatives
 from prim.checking.subject import Flat
 from prim.graph import autodiff, bodies, jaxprs
+from prim.graph.batch_axes import is_entrywise
 from prim.graph.calls import call_of
-from prim.graph.dataflow import among, is_inexact, smooth_variables
-from prim.graph.ties import is_entrywise
+from prim.graph.dataflow import active_variables, among, is_inexact
 from prim.graph.types import Array, Eqn, Jaxpr, Mask, Value, Values
 from prim.graph.values import merge, selected
 
@@ -34,15 +34,15 @@ def is_users_group(eqn: Eqn) -> bool:
 
 
 def _run(change: Change, jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
-    """Run a jaxpr, with `change(eqn, operands, which are smooth)` for all but control flow."""
-    smooth = smooth_variables(jaxpr, (True,) * len(jaxpr.invars))
+    """Run a jaxpr, with `change(eqn, operands, which are active)` for all but control flow."""
+    active = active_variables(jaxpr, (True,) * len(jaxpr.invars))
 
     def apply(eqn: Eqn, xs: Values) -> Values:
         if is_users_group(eqn):
             return _run(change, bodies.bodies_of(eqn)[0], xs)
         if bodies.form_of(eqn) in bodies.CONTROL and not bodies.is_group(eqn):
             return bodies.rebuild(eqn, xs, partial(_run, change))
-        return change(eqn, xs, among(eqn.invars, smooth)) or jaxprs.bind(eqn, xs)
+        return change(eqn, xs, among(eqn.invars, active)) or jaxprs.bind(eqn, xs)
 
     return jaxprs.evaluate(jaxpr, args, apply)
 
@@ -57,11 +57,11 @@ def find_suspects(
         if np.any(entries) and found[eqn] is None:
             found[eqn] = Evidence(np.asarray(entries), list(map(np.asarray, xs)))
 
-    def watch(eqn: Eqn, xs: Values, smooth: Mask) -> None:
+    def watch(eqn: Eqn, xs: Values, active: Mask) -> None:
         floats = [jnp.asarray(x) for x, atom in zip(xs, eqn.invars) if is_inexact(atom.aval)]
         if floats and not eqn.effects and any(is_inexact(var.aval) for var in eqn.outvars):
             found.setdefault(eqn)
-            entries = _faults(eqn, floats, *_alone(eqn, xs, smooth, order, reverse))
+            entries = _faults(eqn, floats, *_alone(eqn, xs, active, order, reverse))
             jax.debug.callback(partial(record, eqn), entries, floats)
 
     jax.jit(partial(_run, watch, jaxpr))(inputs)
@@ -69,23 +69,23 @@ def find_suspects(
     return {eqn: evidence for eqn, evidence in found.items() if evidence}
 
 
-def _alone(eqn: Eqn, xs: Values, smooth: Mask, order: int, reverse: bool) -> tuple[Values, Values]:
+def _alone(eqn: Eqn, xs: Values, active: Mask, order: int, reverse: bool) -> tuple[Values, Values]:
     """An equation's float results, and its own derivatives up to the order."""
 
-    def run(moving: Sequence[Value]) -> Values:
-        outs = jaxprs.bind(eqn, merge(moving, smooth, xs))
+    def run(varied: Sequence[Value]) -> Values:
+        outs = jaxprs.bind(eqn, merge(varied, active, xs))
         return [out for out in outs if is_inexact(jax.typeof(out))]
 
-    moving = list(map(jnp.asarray, selected(xs, smooth)))
-    outs = run(moving)
-    if not order or not moving:
+    varied = list(map(jnp.asarray, selected(xs, active)))
+    outs = run(varied)
+    if not order or not varied:
         return outs, []
     if reverse or not autodiff.has_forward_mode(eqn):
-        point = [*moving, *map(derivatives.uneven, outs)]
+        point = [*varied, *map(derivatives.uneven, outs)]
         direction = list(map(derivatives.uneven, point))
-        slopes = derivatives.reverse(run, len(moving), order)(point, direction)
+        slopes = derivatives.reverse(run, len(varied), order)(point, direction)
     else:
-        slopes = derivatives.forward(run, order)(moving, list(map(derivatives.uneven, moving)))[1:]
+        slopes = derivatives.forward(run, order)(varied, list(map(derivatives.uneven, varied)))[1:]
     return outs, jax.tree.leaves(slopes)
 
 
@@ -105,10 +105,10 @@ def _faults(eqn: Eqn, floats: Values, outs: Values, slopes: Values) -> Value:
 def disarmed(jaxpr: Jaxpr, eqns: Collection[Eqn]) -> Flat:
     """The jaxpr as a function, in which these equations have finite values and a slope of 1."""
 
-    def change(eqn: Eqn, xs: Values, smooth: Mask) -> Values | None:
+    def change(eqn: Eqn, xs: Values, active: Mask) -> Values | None:
         if eqn not in eqns:
             return None
-        moves = [x - lax.stop_gradient(x) for x in selected(xs, smooth)]
+        moves = [x - lax.stop_gradient(x) for x in selected(xs, active)]
         moves = [jnp.where(jnp.isfinite(move), move, 0).real for move in moves]
         return [_finite(out, moves) for out in jaxprs.bind(eqn, lax.stop_gradient(xs))]
 

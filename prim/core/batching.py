@@ -141,7 +141,7 @@ def map_jaxpr(
 ) -> Values:
     """Run the jaxpr for each example, and add up the `summed` outputs over the examples."""
     varies = dependents(jaxpr, tuple(batched))
-    values, totals = jaxprs.Environment(jaxpr, args), dict[Var, Any]()
+    values, totals = jaxprs.Bindings(jaxpr, args), dict[Var, Any]()
 
     def read(atom: Any, as_total: bool) -> Any:
         if not as_total:
@@ -163,35 +163,35 @@ def map_jaxpr(
     return [out if s or w else axis.repeat(out) for out, s, w in zip(outs, summed, wide)]
 
 
-def _run(way: Callable[..., Values], eqn: Eqn, axis: Axis, moving: Mask, *xs: Any) -> Values:
-    return way(eqn, axis, list(xs), moving)
+def _run(way: Callable[..., Values], eqn: Eqn, axis: Axis, active: Mask, *xs: Any) -> Values:
+    return way(eqn, axis, list(xs), active)
 
 
-def _way_to_total(eqn: Eqn, moving: Mask, zero: Mask) -> tuple[Any, Mask]:
+def _way_to_total(eqn: Eqn, active: Mask, zero: Mask) -> tuple[Any, Mask]:
     """How to total an equation's results, and which operands that takes as totals themselves."""
-    primitive, none = eqn.primitive, (False,) * len(moving)
+    primitive, none = eqn.primitive, (False,) * len(active)
     if primitive in (lax.add_p, primitives.add_jaxvals_p, lax.sub_p):
         return _on_totals, (True, True)
-    if is_linear(eqn, moving, zero):
-        return _on_totals, moving
+    if is_linear(eqn, active, zero):
+        return _on_totals, active
     if call_of(eqn):
         return _call, none
     if primitive is lax.dot_general_p:
         return _contract, none
-    if primitive is lax.scatter_add_p and moving[1]:
+    if primitive is lax.scatter_add_p and active[1]:
         return _scatter_all, (not zero[0], False, False)
-    is_placement = primitive is lax.dynamic_update_slice_p and zero[0] and moving[1]
+    is_placement = primitive is lax.dynamic_update_slice_p and zero[0] and active[1]
     if is_placement or primitive is lax.conv_general_dilated_p:
         return _transposed_twice, none
     return _each_then_sum, none
 
 
-def _each(eqn: Eqn, axis: Axis, xs: Values, moving: Mask) -> Values:
-    if not any(moving):
+def _each(eqn: Eqn, axis: Axis, xs: Values, active: Mask) -> Values:
+    if not any(active):
         return jaxprs.bind(eqn, xs)
     if call_of(eqn):
-        return _call(eqn, axis, xs, moving, (False,) * len(eqn.outvars))
-    in_axes = [0 if batched else None for batched in moving]
+        return _call(eqn, axis, xs, active, (False,) * len(eqn.outvars))
+    in_axes = [0 if batched else None for batched in active]
     is_indexed = eqn.primitive is lax.gather_p or primitive_traits(eqn).layout is Layout.WRITES
     if axis.mesh_axis is not None and is_indexed:
         indexed = jax.vmap(lambda *xs: [eqn.primitive.bind(*xs, **eqn.params)], in_axes)
@@ -199,20 +199,20 @@ def _each(eqn: Eqn, axis: Axis, xs: Values, moving: Mask) -> Values:
     return jax.vmap(lambda xs: jaxprs.bind(eqn, xs), (in_axes,))(xs)
 
 
-def _each_then_sum(eqn: Eqn, axis: Axis, xs: Values, moving: Mask) -> Values:
-    results = _each(eqn, axis, xs, moving)
+def _each_then_sum(eqn: Eqn, axis: Axis, xs: Values, active: Mask) -> Values:
+    results = _each(eqn, axis, xs, active)
     return [_sum(r) if is_inexact(v.aval) else None for r, v in zip(results, eqn.outvars)]
 
 
-def _on_totals(eqn: Eqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+def _on_totals(eqn: Eqn, axis: Axis, xs: Values, active: Mask) -> Values:
     return jaxprs.bind(eqn, xs)
 
 
-def _call(eqn: Eqn, axis: Axis, xs: Values, moving: Mask, summed: Mask) -> Values:
-    return mapped(eqn.params["call"], axis, moving, summed)(*xs)
+def _call(eqn: Eqn, axis: Axis, xs: Values, active: Mask, summed: Mask) -> Values:
+    return mapped(eqn.params["call"], axis, active, summed)(*xs)
 
 
-def _contract(eqn: Eqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+def _contract(eqn: Eqn, axis: Axis, xs: Values, active: Mask) -> Values:
     """A sum of matrix products is one product that also contracts the examples."""
     contracted, paired = eqn.params["dimension_numbers"]
     numbers: Any = (tuple((0, *_shift(dims)) for dims in contracted), tuple(map(_shift, paired)))
@@ -220,7 +220,7 @@ def _contract(eqn: Eqn, axis: Axis, xs: Values, moving: Mask) -> Values:
     return [lax.dot_general(xs[0], xs[1], numbers, **options)]
 
 
-def _scatter_all(eqn: Eqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+def _scatter_all(eqn: Eqn, axis: Axis, xs: Values, active: Mask) -> Values:
     """A sum of scatters is one scatter of all the examples' updates."""
     operand, indices, updates = xs
     numbers = eqn.params["dimension_numbers"]
@@ -228,18 +228,18 @@ def _scatter_all(eqn: Eqn, axis: Axis, xs: Values, moving: Mask) -> Values:
         update_window_dims=_shift(numbers.update_window_dims),
         scatter_indices_batching_dims=_shift(numbers.scatter_indices_batching_dims),
     )
-    updates = updates if moving[2] else axis.repeat(updates)
+    updates = updates if active[2] else axis.repeat(updates)
     return [lax.scatter_add(operand, indices, updates, numbers, mode=eqn.params["mode"])]
 
 
-def _transposed_twice(eqn: Eqn, axis: Axis, xs: Values, moving: Mask) -> Values:
+def _transposed_twice(eqn: Eqn, axis: Axis, xs: Values, active: Mask) -> Values:
     """For an equation linear in its second operand: a sum is the transpose of sharing."""
 
     def adjoint(xs: Values, shared: Any) -> Any:
         linear = lambda second: jaxprs.bind(eqn, [xs[0], second, *xs[2:]])[0]
         return jax.linear_transpose(linear, xs[1])(shared)[0]
 
-    adjoints = jax.vmap(adjoint, ([0 if batched else None for batched in moving], None))
+    adjoints = jax.vmap(adjoint, ([0 if batched else None for batched in active], None))
     shared = autodiff.zeros(eqn.outvars[0].aval)
     return list(jax.linear_transpose(lambda shared: adjoints(xs, shared), shared)(xs[1]))
 

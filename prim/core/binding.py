@@ -212,18 +212,18 @@ class Application(BoundCall):
         if tangent is None:
             return outs, [None] * len(outs)
         operands = [*masked([*xs, *outs], tangent.kept), *masked(tangents, tangent.live)]
-        return outs, spread(tangent(*compact(operands)), tangent.moving)
+        return outs, spread(tangent(*compact(operands)), tangent.active)
 
     @memoized
     def tangent(self, live: Mask) -> Tangent | None:
         """The call's tangent map, less the parts known to be zero. None if all of it is."""
-        moving = tuple(map(is_inexact, self.out_avals))
-        if sum(moving) == 1:  # then this is the one pullback that can be asked for
-            live = self.pullback(live, moving).outputs
+        active = tuple(map(is_inexact, self.out_avals))
+        if sum(active) == 1:  # then this is the one pullback that can be asked for
+            live = self.pullback(live, active).outputs
         elif self.role == "grad":
             reached = among(self._body.outvars, dependents(self._body, live))
-            moving = reached if any(reached) else moving
-        return Tangent(self, live, moving) if any(live) and any(moving) else None
+            active = reached if any(reached) else active
+        return Tangent(self, live, active) if any(live) and any(active) else None
 
     @memoized
     def pullback(self, live: Mask, seeded: Mask) -> Traced:

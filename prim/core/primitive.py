@@ -103,7 +103,7 @@ class BoundCall(Call):
 
     @memoized
     def flat(self) -> Jaxpr:
-        return walker.opened(self.body(), lambda eqn: call_of(eqn) is not None)
+        return walker.inline(self.body(), lambda eqn: call_of(eqn) is not None)
 
     def run(self, *xs: Any) -> Values:
         with self.settings.entered():

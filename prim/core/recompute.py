@@ -49,7 +49,7 @@ class _Tangent(Recomputed):
 
     def __init__(self, tangent: Traced, of: Recomputed, live: Mask) -> None:
         super().__init__(tangent.jaxpr, of.settings)
-        self.of, self.live, self.moving = of, live, tangent.outputs
+        self.of, self.live, self.active = of, live, tangent.outputs
 
     @memoized
     def transpose(self, linear: Mask, seeded: Mask) -> Traced:
@@ -59,7 +59,7 @@ class _Tangent(Recomputed):
         wanted = narrowed(self.live, linear[n:])
 
         def pull(*args: Any) -> Values:
-            seeds = spread(args[len(linear) :], self.moving)
+            seeds = spread(args[len(linear) :], self.active)
             grads = autodiff.pull_back(self.of.evaluate, args[:n], wanted, seeds)
             return [None] * n + [grad for grad, is_live in zip(grads, self.live) if is_live]
 

@@ -100,31 +100,31 @@ class Tangents:
         key = jaxprs.identity(eqn), avals, live
         if key not in self._traced:
             traced = autodiff.tangent_map(eqn, live)
-            body = walker.opened(traced.jaxpr, opens)
+            body = walker.inline(traced.jaxpr, opens)
             self._traced[key] = Traced(body, traced.inputs, traced.outputs)
         return self._traced[key]
 
-    def product(self, eqn: Eqn, operands: Values, moving: Mask) -> Values:
-        """A bilinear equation, in which the `moving` factors are coefficients.
+    def product(self, eqn: Eqn, operands: Values, active: Mask) -> Values:
+        """A bilinear equation, in which the `active` factors are coefficients.
 
         A matrix product is kept as one of our calls, which lower well.
         """
         if eqn.primitive is not lax.dot_general_p or not self.stacked:
             return jaxprs.bind(eqn, operands)
         avals = tuple(map(jax.typeof, operands))
-        key = jaxprs.identity(eqn), avals, moving
+        key = jaxprs.identity(eqn), avals, active
         if key not in self._products:
-            body = tracing.trace(partial(multiplied, eqn, moving), avals).jaxpr
+            body = tracing.trace(partial(multiplied, eqn, active), avals).jaxpr
             self._products[key] = Recomputed(body, Settings.current())
         return self._products[key](*operands)
 
 
-def multiplied(eqn: Eqn, moving: Mask, x: Value, y: Value) -> Values:
+def multiplied(eqn: Eqn, active: Mask, x: Value, y: Value) -> Values:
     """XLA wants the contracted axis last on the left and first on the right. The factors change
     places if that lets the coefficient keep its last axis, which is dear to move."""
     left, right = factors_of(eqn)
     misplaced = x.ndim - 1 in left.free, y.ndim - 1 in right.contracted
-    if not all(selected(misplaced, moving)) or eqn.params["out_sharding"] is not None:
+    if not all(selected(misplaced, active)) or eqn.params["out_sharding"] is not None:
         return jaxprs.bind(eqn, [x, y])
     numbers = tuple(pair[::-1] for pair in eqn.params["dimension_numbers"])
     (out,) = jaxprs.bind(eqn.replace(params=eqn.params | {"dimension_numbers": numbers}), [y, x])

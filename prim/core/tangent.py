@@ -20,13 +20,13 @@ class Tangent(BoundCall):
 
     role = "tangent"
 
-    def __init__(self, of: Any, live: Mask, moving: Mask) -> None:
-        self.of, self.live, self.moving, self.kept = of, live, moving, of.kept(live)
+    def __init__(self, of: Any, live: Mask, active: Mask) -> None:
+        self.of, self.live, self.active, self.kept = of, live, active, of.kept(live)
         self.name, self.settings = f"{of.name}_jvp", of.settings
         residuals = selected([*of.in_avals, *of.out_avals], self.kept)
         self.residual_count = len(residuals)
         self.in_avals = [*residuals, *compact(autodiff.tangent_avals(of.in_avals, live))]
-        self.out_avals = compact(autodiff.tangent_avals(of.out_avals, moving))
+        self.out_avals = compact(autodiff.tangent_avals(of.out_avals, active))
 
     @memoized
     def transpose(self, linear: Mask, seeded: Mask) -> Traced:
@@ -34,7 +34,7 @@ class Tangent(BoundCall):
         if any(linear[:n]):
             return super().transpose(linear, seeded)
         wanted = narrowed(self.live, linear[n:])
-        pullback = self.of.pullback(wanted, narrowed(self.moving, seeded))
+        pullback = self.of.pullback(wanted, narrowed(self.active, seeded))
         residuals = tuple(selected(pullback.inputs[: len(self.kept)], self.kept))
         inputs = residuals + (False,) * (len(linear) - n) + seeded
         outputs = (False,) * n + tuple(selected(pullback.outputs, self.live))
@@ -42,14 +42,14 @@ class Tangent(BoundCall):
 
     @memoized
     def body(self) -> Jaxpr:
-        pullback = self.of.pullback(self.live, self.moving)
+        pullback = self.of.pullback(self.live, self.active)
 
         def transposed(*args: Any) -> Values:
             residuals, tangents = self._split(args)
-            origin = spread(map(autodiff.any_cotangent, self.out_avals), self.moving)
+            origin = spread(map(autodiff.any_cotangent, self.out_avals), self.active)
             pull = lambda *cotangents: pullback(*residuals, *cotangents)
             seeds = masked(tangents, pullback.outputs)
-            return compact(autodiff.pull_back(pull, origin, self.moving, seeds))
+            return compact(autodiff.pull_back(pull, origin, self.active, seeds))
 
         try:
             return self.trace(transposed, self.in_avals).jaxpr
@@ -78,7 +78,7 @@ class Tangent(BoundCall):
         keys = self.of.in_keys
         values = {key: r for key, r in zip(keys, residuals) if r is not None}
         moved = {key: t for key, t in zip(keys, tangents) if t is not None}
-        wanted = tuple(selected(self.of.out_keys, self.moving))
+        wanted = tuple(selected(self.of.out_keys, self.active))
         seeds = {key: t for key, t in moved.items() if key[0] == "out_grad"}
         terms = []
         if seeds:

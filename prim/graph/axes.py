@@ -1,7 +1,7 @@
-"""The axes that a primitive does not mix. Each function here is a `Tying` for the traits table.
+"""The axes that a primitive does not mix. Each function here is an `AxisRule` for the traits table.
 
-A result's axis is *tied* to an operand's if each entry of the result depends only on entries of the
-operand that have the same index there. A pair of unequal sizes is no tie, and is dropped later.
+An axis of a result and one of an operand are a *batch axis* if each entry of the result depends
+only on the operand's entries of the same index there. A pair of unequal sizes is dropped later.
 """
 
 import math
@@ -13,7 +13,7 @@ from jax import lax
 from prim.graph.types import Eqn, Shape
 
 Pairs = Iterable[tuple[int, int]]  # (an axis of the result, an axis of the operand)
-Tying = Callable[[Eqn, int, Shape, Shape], Pairs]  # (eqn, the operand's place, its shape, result's)
+AxisRule = Callable[[Eqn, int, Shape, Shape], Pairs]  # with an operand's place and the shapes
 
 
 def none(eqn: Eqn, i: int, x: Shape, out: Shape) -> Pairs:
@@ -28,10 +28,10 @@ def _without(count: int, axes: Iterable[int]) -> list[int]:
     return sorted(set(range(count)) - set(axes))
 
 
-def mixing(which: str | Callable[[Eqn], Iterable[int]]) -> Tying:
+def mixing(which: str | Callable[[Eqn], Iterable[int]]) -> AxisRule:
     """All axes but some, which the result may keep, drop or add. A string names their parameter."""
 
-    def tying(eqn: Eqn, i: int, x: Shape, out: Shape) -> Pairs:
+    def rule(eqn: Eqn, i: int, x: Shape, out: Shape) -> Pairs:
         rank = max(len(x), len(out))
         axes = eqn.params.get(which, -1) if isinstance(which, str) else which(eqn)
         others = _without(
@@ -39,10 +39,10 @@ def mixing(which: str | Callable[[Eqn], Iterable[int]]) -> Tying:
         )
         return zip(*(others if len(s) == rank else range(len(s)) for s in (out, x)))
 
-    return tying
+    return rule
 
 
-def batch(core: int) -> Tying:
+def batch(core: int) -> AxisRule:
     """The axes before the last `core` of the first operand."""
     return lambda eqn, *_: [(a, a) for a in range(eqn.invars[0].aval.ndim - core)]
 

@@ -149,11 +149,11 @@ def bind_params(eqn: Eqn) -> dict[str, object]:
     params = eqn.params
     if thunk := params.get("fwd_jaxpr_thunk"):
 
-        def forward(*moving: bool) -> object:
+        def forward(*active: bool) -> object:
             kept = inspect.getclosurevars(thunk.f).nonlocals.get("cells", {})
-            if list(kept) != [moving]:
+            if list(kept) != [active]:
                 kept.clear()
-            return thunk.call_wrapped(*moving)
+            return thunk.call_wrapped(*active)
 
         wrapped = linear_util.wrap_init(forward, debug_info=thunk.debug_info)
         params = params | {"fwd_jaxpr_thunk": wrapped}

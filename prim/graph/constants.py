@@ -6,9 +6,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from prim.graph import places
+from prim.graph import index_maps
 from prim.graph.dataflow import is_inexact
-from prim.graph.surroundings import Surroundings
+from prim.graph.environment import Environment
 from prim.graph.traits import Calculus, Layout, primitive_traits
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Var
 
@@ -17,7 +17,7 @@ class Constants:
     """Computes, on request, the variables that depend on no input and on no tracer."""
 
     def __init__(self, jaxpr: Jaxpr) -> None:
-        self._values = Surroundings(jaxpr, [None] * len(jaxpr.invars))
+        self._values = Environment(jaxpr, [None] * len(jaxpr.invars))
         self._eqns = jaxpr.eqns
         pairs = zip(jaxpr.constvars, jaxpr.consts)
         self._known = {var for var, value in pairs if not isinstance(value, jax.core.Tracer)}
@@ -58,7 +58,7 @@ class Constants:
         masks = (self._support(atom, found) for atom in eqn.invars[row.data])
         if row.layout is Layout.MOVES and len(eqn.invars) == 1 and eqn.invars[0] in found:
             mask = np.array(next(masks), ndmin=1 + eqn.invars[0].aval.ndim)
-            return [moved[0] != 0 for moved in places.moved(eqn, [mask], self.value, 1)]
+            return [moved[0] != 0 for moved in index_maps.moved(eqn, [mask], self.value, 1)]
         if eqn.primitive is lax.select_n_p and eqn.invars[0] in self:
             return [np.choose(np.asarray(self.value(eqn.invars[0])), list(masks))]
         if eqn.primitive in (lax.mul_p, lax.div_p):

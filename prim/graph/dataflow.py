@@ -46,7 +46,7 @@ def dependents(jaxpr: Jaxpr, inputs: Mask) -> set[Var]:
     return reached
 
 
-def smooth_variables(jaxpr: Jaxpr, inputs: Mask) -> set[Var]:
+def active_variables(jaxpr: Jaxpr, inputs: Mask) -> set[Var]:
     """The variables that may be differentiated: the floats that come from the chosen inputs."""
     reached = {var for var in selected(jaxpr.invars, inputs) if is_inexact(var.aval)}
     for eqn in jaxpr.eqns:

@@ -14,12 +14,12 @@ import numpy as np
 from jax import lax
 
 from prim.graph import autodiff, bodies, jaxprs, walker
+from prim.graph.batch_axes import BatchAxes, batch_axes_of, has_own_rule, is_entrywise
 from prim.graph.calls import call_of
 from prim.graph.dataflow import shape_of, variables
+from prim.graph.environment import Environment
 from prim.graph.equations import traits_of
 from prim.graph.linearity import data_places
-from prim.graph.surroundings import Surroundings
-from prim.graph.ties import Ties, has_own_rule, is_entrywise, ties_of
 from prim.graph.traits import Form, Layout
 from prim.graph.types import Array, Aval, Eqn, Jaxpr, Reader, Shape, Value, Values, Var
 from prim.graph.values import compact, selected
@@ -32,14 +32,14 @@ def either(several: Iterable[Entries]) -> Entries:
     return reduce(operator.or_, found) if found else None
 
 
-def tied(entries: Array, ties: Ties, shape: Shape) -> Array:
-    """The entries of an operand of this shape that agree with a chosen entry on the tied axes."""
-    theirs = dict(ties)
+def along_batch_axes(entries: Array, batch_axes: BatchAxes, shape: Shape) -> Array:
+    """The entries of an operand of this shape that agree with a chosen entry on the batch axes."""
+    theirs = dict(batch_axes)
     mixed = tuple(b for b, n in enumerate(entries.shape) if b not in theirs)
     if (
         entries.shape == shape
-        and all(a == b for a, b in ties)
-        and len(ties) == sum(n != 1 for n in shape)
+        and all(a == b for a, b in batch_axes)
+        and len(batch_axes) == sum(n != 1 for n in shape)
     ):
         return entries
     rows, own = entries.any(mixed), [theirs[b] for b in sorted(theirs)]
@@ -62,8 +62,10 @@ def needed(eqn: Eqn, i: int, outs: Sequence[Entries], read: Reader) -> Entries:
     shape = shape_of(eqn.invars[i])
     if layout is Layout.WINDOW and len(outs) == 1 and i == 0 and 0 not in shape:
         return _in_windows(eqn, outs[0])
-    pairs = zip(outs, ties_of(eqn))
-    return either(tied(out, s[i], shape) for out, s in pairs if out is not None and i in s)
+    pairs = zip(outs, batch_axes_of(eqn))
+    return either(
+        along_batch_axes(out, s[i], shape) for out, s in pairs if out is not None and i in s
+    )
 
 
 def needed_inside(eqn: Eqn, outs: Sequence[Entries], read: Reader) -> list[Entries] | None:
@@ -93,11 +95,11 @@ def _is_trusted(eqn: Eqn) -> bool:
 
 @bodies.once_for_each_body
 def is_by_rows(eqn: Eqn) -> bool:
-    """Whether an op's or a custom rule's ties are all that can be known of its dependence."""
+    """Whether an op's or a custom rule's batch axes are all that can be known of its dependence."""
     if eqn.primitive is lax.linear_solve_p:
         return True
     try:
-        body = walker.inline(bodies.bodies_of(eqn)[0], _is_trusted)
+        body = walker.splice(bodies.bodies_of(eqn)[0], _is_trusted)
         if has_own_rule(eqn):
             autodiff.tangent_map(eqn, autodiff.differentiable(eqn))
     except Exception:  # a user's rule may raise anything, and JAX cannot transpose every one
@@ -111,8 +113,8 @@ _BY_ROWS = (Layout.ENTRYWISE, Layout.ROWS, Layout.BODY)
 
 
 def _before(jaxpr: Jaxpr, args: Values, outs: Sequence[Entries]) -> list[Entries]:
-    jaxpr = walker.inline(jaxpr, _is_trusted)
-    read, found = Surroundings(jaxpr, args).frozen, dict[Var, Entries]()
+    jaxpr = walker.splice(jaxpr, _is_trusted)
+    read, found = Environment(jaxpr, args).frozen, dict[Var, Entries]()
 
     def add(atom: Value, entries: Entries) -> None:
         for var in variables([atom]):

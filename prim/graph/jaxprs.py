@@ -1,4 +1,4 @@
-"""Run and prune jaxprs."""
+"""Run jaxprs, and remove their dead code."""
 
 from collections.abc import Hashable, Sequence
 
@@ -39,7 +39,7 @@ def keeping_sources(apply: Apply = bind) -> Apply:
     return at_source
 
 
-class Environment(dict[Var, Value]):
+class Bindings(dict[Var, Value]):
     """The values of a jaxpr's variables. It starts with those of the constants and the inputs."""
 
     def __init__(self, jaxpr: Jaxpr, args: Sequence[Value]) -> None:
@@ -57,10 +57,10 @@ class Environment(dict[Var, Value]):
 
 def evaluate(jaxpr: Jaxpr, args: Sequence[Value], apply: Apply = bind) -> Values:
     """Run a jaxpr, giving each equation and its operands to `apply`."""
-    return Environment(jaxpr, args).run(jaxpr, apply)
+    return Bindings(jaxpr, args).run(jaxpr, apply)
 
 
-def prune(jaxpr: Jaxpr, outputs: Mask | None = None, effects: bool = True) -> Jaxpr:
+def dce(jaxpr: Jaxpr, outputs: Mask | None = None, effects: bool = True) -> Jaxpr:
     """Keep the chosen outputs and the equations that lead to them. Every input stays.
 
     So does every side effect, or without `effects` only the writes to references.

@@ -152,7 +152,7 @@ def norm_of(eqn: Eqn) -> Norm | None:
     """Whether it is a smooth `jnp.linalg.norm`, which keeps its order and axes in its body."""
     if not bodies.is_group(eqn) or len(eqn.invars) != 1 or len(eqn.outvars) != 1:
         return None
-    body = walker.inline(bodies_of(eqn)[0])
+    body = walker.splice(bodies_of(eqn)[0])
     last, steps = body.invars[0], []
     for step in body.eqns:  # each works on the one before
         if any(atom is not last and not isinstance(atom, Literal) for atom in step.invars):

@@ -14,26 +14,26 @@ def data_places(eqn: Eqn) -> range:
     return range(len(eqn.invars))[primitive_traits(eqn).data]
 
 
-def is_linear(eqn: Eqn, moving: Mask, zero: Mask) -> bool:
+def is_linear(eqn: Eqn, active: Mask, zero: Mask) -> bool:
     """Whether the results are a linear map of the moving operands, given which others are 0."""
     if not all(is_inexact(var.aval) for var in eqn.outvars):
         return False
     if call := call_of(eqn):
-        return _is_linear_jaxpr(call.flat(), moving)
+        return _is_linear_jaxpr(call.flat(), active)
     calculus = primitive_traits(eqn).calculus
     if calculus is Calculus.BILINEAR:
-        return sum(moving) == 1
+        return sum(active) == 1
     if calculus is Calculus.QUOTIENT:
-        return not moving[1]
+        return not active[1]
     if calculus is not Calculus.LINEAR or _fills_with_nonzero(eqn):
         return False
     data = data_places(eqn)
-    return all(moving[i] or zero[i] if i in data else not moving[i] for i in range(len(moving)))
+    return all(active[i] or zero[i] if i in data else not active[i] for i in range(len(active)))
 
 
-def _is_linear_jaxpr(jaxpr: Jaxpr, moving: Mask) -> bool:
-    linear = set(selected(jaxpr.invars, moving))
-    reached, is_zero = dependents(jaxpr, moving), zero_test(jaxpr)
+def _is_linear_jaxpr(jaxpr: Jaxpr, active: Mask) -> bool:
+    linear = set(selected(jaxpr.invars, active))
+    reached, is_zero = dependents(jaxpr, active), zero_test(jaxpr)
     for eqn in jaxpr.eqns:
         depends, zero = among(eqn.invars, reached), tuple(map(is_zero, eqn.invars))
         if any(depends) and depends == among(eqn.invars, linear) and is_linear(eqn, depends, zero):

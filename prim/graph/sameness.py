@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from prim.graph import jaxprs, places
+from prim.graph import index_maps, jaxprs
 from prim.graph.constants import Constants
 from prim.graph.dataflow import among, is_copy, shape_of
+from prim.graph.environment import Environment
 from prim.graph.equations import traits_of
-from prim.graph.surroundings import Surroundings
 from prim.graph.traits import Layout
 from prim.graph.types import Atom, Eqn, Literal, Reader, Value, Var
 
@@ -26,9 +26,9 @@ class Sameness:
     """For the two operands of an elementwise equation. It is false if they have no such entry."""
 
     def __init__(
-        self, eqn: Eqn, around: Surroundings, smooth: Container[Var], constants: Constants
+        self, eqn: Eqn, around: Environment, active: Container[Var], constants: Constants
     ) -> None:
-        self._eqn, self._around, self._smooth = eqn, around, smooth
+        self._eqn, self._around, self._active = eqn, around, active
         self._pairs = self._paired((eqn.invars[0], ()), (eqn.invars[1], ()), _FURTHEST)
         steps = [step for pair in self._pairs or () for _, path in pair for step in path]
         inputs = [step.invars[1] for step in steps if step.primitive is lax.gather_p]
@@ -48,10 +48,10 @@ class Sameness:
     def _paired(self, a: Source, b: Source, depth: int) -> list[tuple[Source, Source]] | None:
         """The pairs of sources whose entries must agree: one variable twice, or two constants."""
         (x, left), (y, right) = a, b = self._unmoved(*a), self._unmoved(*b)
-        moves = among([x, y], self._smooth)
+        moves = among([x, y], self._active)
         if x is y or not any(moves):
             return [(a, b)]
-        first, second = self._around.maker(x), self._around.maker(y)
+        first, second = self._around.producer(x), self._around.producer(y)
         if not (depth and first and second and traits_of(first).layout is Layout.ENTRYWISE):
             return None
         if jaxprs.identity(first) != jaxprs.identity(second) or len(first.outvars) > 1:
@@ -64,7 +64,7 @@ class Sameness:
         return found
 
     def _unmoved(self, atom: Atom, path: Path) -> Source:
-        while (eqn := self._around.maker(atom)) and len(eqn.outvars) == 1:
+        while (eqn := self._around.producer(atom)) and len(eqn.outvars) == 1:
             is_move = traits_of(eqn).layout is Layout.MOVES and is_copy(eqn)
             if not (is_move or eqn.primitive is lax.gather_p) or not _has_plain_shapes(eqn):
                 break
@@ -84,11 +84,11 @@ class Sameness:
         return [(a, b) for a, b in found if not _is_equal(a, b)]
 
     def _origins(self, path: Path, read: Reader, require: Callable[[Value], None]) -> list[Value]:
-        at: list[Value] = places.grid(self._eqn.outvars[0].aval.shape)
+        at: list[Value] = index_maps.grid(self._eqn.outvars[0].aval.shape)
         for eqn in path:
             at = _on(eqn.outvars[0].aval.shape, at)
             if traits_of(eqn).layout is Layout.MOVES:
-                coordinates, valid = places.origins(eqn, 0, read)
+                coordinates, valid = index_maps.origins(eqn, 0, read)
                 require((_taken(valid, at), np.True_))
                 at = [_taken(c, at) for c in coordinates]
         return at
@@ -106,11 +106,11 @@ def _on(shape: tuple[int, ...], at: list[Value]) -> list[Value]:
 
 def _taken(array: Value, at: list[Value]) -> Value:
     index = tuple(_on(np.shape(array), at))
-    return places.numpy_for(array, *index).asarray(array)[index] if index else array
+    return index_maps.numpy_for(array, *index).asarray(array)[index] if index else array
 
 
 def _is_equal(a: Value, b: Value) -> bool:
-    return places.numpy_for(a, b) is np and np.array_equal(a, b)
+    return index_maps.numpy_for(a, b) is np and np.array_equal(a, b)
 
 
 def _meet(a: Value, b: Value) -> bool:

@@ -38,7 +38,7 @@ class Traced:
         if all(nonzero):
             return self
         outputs = narrowed(self.outputs, nonzero)
-        return Traced(jaxprs.prune(self.jaxpr, nonzero), self.inputs, outputs)
+        return Traced(jaxprs.dce(self.jaxpr, nonzero), self.inputs, outputs)
 
 
 def trace(f: Flat, avals: Sequence[Aval | None]) -> Traced:
@@ -51,7 +51,7 @@ def trace(f: Flat, avals: Sequence[Aval | None]) -> Traced:
         return compact(results)
 
     jaxpr = jax.make_jaxpr(traced)(*compact(avals))
-    return Traced(walker.opened(jaxpr), inputs, tuple(outputs))
+    return Traced(walker.inline(jaxpr), inputs, tuple(outputs))
 
 
 def stage(

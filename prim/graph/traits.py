@@ -34,7 +34,7 @@ class Layout(Enum):
     WRITES = auto()  # the same entry, and the updates that the indices send there
     RUNNING = auto()  # those before it along an axis
     WINDOW = auto()  # those near it
-    ROWS = auto()  # all that agree with it on the tied axes
+    ROWS = auto()  # all that agree with it on the batch axes
     BODY = auto()  # as its bodies say
 
 
@@ -85,7 +85,7 @@ class Selects(Enum):
 class Traits:
     """
     Attributes:
-        ties: the axes that it does not mix.
+        batch_axes: the axes that it does not mix.
         data: the operands that are not indices or predicates.
         op: the name of our op that computes the same, and differentiates it better.
         is_exponential: whether it is 0 where its first operand is far below 0.
@@ -94,7 +94,7 @@ class Traits:
 
     calculus: Calculus = Calculus.UNKNOWN
     layout: Layout = Layout.ROWS
-    ties: axes.Tying = axes.none
+    batch_axes: axes.AxisRule = axes.none
     singular: Singular = Singular.ELSEWHERE
     data: slice = field(default_factory=lambda: slice(None))
     selects: Selects | None = None
@@ -117,12 +117,12 @@ def _smooth(singular: Singular = _S.NOWHERE, **more: object) -> Traits:
     return _each(_C.SMOOTH, singular, **more)
 
 
-def _rows(calculus: Calculus, ties: axes.Tying, **more: object) -> Traits:
-    return _each(calculus, ties=ties, **{"layout": _L.ROWS, **more})  # type: ignore[arg-type]
+def _rows(calculus: Calculus, batch_axes: axes.AxisRule, **more: object) -> Traits:
+    return _each(calculus, batch_axes=batch_axes, **{"layout": _L.ROWS, **more})  # type: ignore[arg-type]
 
 
-def _moves(ties: axes.Tying = axes.entrywise, **more: object) -> Traits:
-    return _rows(_C.LINEAR, ties, layout=_L.MOVES, **more)
+def _moves(batch_axes: axes.AxisRule = axes.entrywise, **more: object) -> Traits:
+    return _rows(_C.LINEAR, batch_axes, layout=_L.MOVES, **more)
 
 
 def _writes(calculus: Calculus, **more: object) -> Traits:

@@ -25,14 +25,14 @@ def equations(jaxpr: Jaxpr, into: Container[Form] = ALL_BUT_CALLS) -> Iterator[E
                 yield from equations(body, into)
 
 
-def inline(jaxpr: Jaxpr, opens: Callable[[Eqn], bool] = is_group) -> Jaxpr:
+def splice(jaxpr: Jaxpr, opens: Callable[[Eqn], bool] = is_group) -> Jaxpr:
     """Replace each equation that `opens` chooses by its body, and so on within that."""
     if not any(map(opens, jaxpr.eqns)):
         return jaxpr
     constants: dict[Var, Value] = {}
     eqns: list[Eqn] = []
 
-    def splice(
+    def visit(
         body: Jaxpr, operands: Sequence[Atom], source: source_info_util.SourceInfo | None
     ) -> list[Atom]:
         names = dict(zip(body.invars, operands))
@@ -47,7 +47,7 @@ def inline(jaxpr: Jaxpr, opens: Callable[[Eqn], bool] = is_group) -> Jaxpr:
             where = source or eqn.source_info
             if opens(eqn):  # an op's or a library's body was traced once, at some other line
                 shared = not is_group(eqn) or bodies.is_named_by_jax(eqn)
-                results = splice(bodies_of(eqn)[0], rename(eqn.invars), where if shared else source)
+                results = visit(bodies_of(eqn)[0], rename(eqn.invars), where if shared else source)
             else:
                 results = [Var(var.aval) for var in eqn.outvars]
                 eqns.append(
@@ -56,13 +56,13 @@ def inline(jaxpr: Jaxpr, opens: Callable[[Eqn], bool] = is_group) -> Jaxpr:
             names.update(zip(eqn.outvars, results))
         return rename(body.outvars)
 
-    outvars = splice(jaxpr, jaxpr.invars, None)
+    outvars = visit(jaxpr, jaxpr.invars, None)
     return compat.build_jaxpr(jaxpr, constants, jaxpr.invars, outvars, eqns)
 
 
-def opened(jaxpr: Jaxpr, opens: Callable[[Eqn], bool] = is_group) -> Jaxpr:
+def inline(jaxpr: Jaxpr, opens: Callable[[Eqn], bool] = is_group) -> Jaxpr:
     """The same, with no dead code."""
-    return jaxprs.prune(inline(jaxpr, opens))
+    return jaxprs.dce(splice(jaxpr, opens))
 
 
 def descend(eqn: Eqn, operands: Values, run: bodies.Run) -> Values:

@@ -12,9 +12,9 @@ from jax import Array
 from prim.core.errors import describe
 from prim.core.op import builtin
 from prim.graph import autodiff, bodies, jaxprs, tracing, walker
+from prim.graph.batch_axes import has_own_rule
 from prim.graph.dataflow import uses_references
 from prim.graph.equations import our_op
-from prim.graph.ties import has_own_rule
 from prim.graph.traits import Form
 from prim.graph.types import Eqn, Jaxpr, Value, Values
 from prim.ops._arguments import is_traced

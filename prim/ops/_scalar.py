@@ -40,7 +40,7 @@ class Scalar:
 
 def staged(f: Callable[..., Value], *avals: Aval) -> tuple[Scalar, Parameters]:
     """f with the arrays that it closes over as its last parameters, and those arrays."""
-    jaxpr = walker.opened(jax.make_jaxpr(f)(*avals))
+    jaxpr = walker.inline(jax.make_jaxpr(f)(*avals))
     inputs = [*jaxpr.invars, *jaxpr.constvars]
     places = {var: i for i, var in enumerate(inputs)}
     same: dict[Var, Var] = {}

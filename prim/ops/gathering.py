@@ -75,7 +75,7 @@ def _concrete_mask(op: str, name: str, mask: Any) -> np.ndarray:
 
 
 def selected(shape: Shape, mask: Any) -> Any:
-    """The places in a flattened array that a mask selects. Places are returned as they are."""
+    """The places in a flattened array that a mask selects. IndexMap are returned as they are."""
     if mask.dtype != bool:
         return mask
     if mask.shape == shape:

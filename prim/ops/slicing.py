@@ -62,7 +62,7 @@ def strided_slice(x: Array, axes: Any, starts: Any, ends: Any, strides: Any) -> 
 
 
 def sources(repeats: Array, size: int, output_size: int) -> Array:
-    """Which of `size` slices each place holds a copy of. Places to spare get `size`."""
+    """Which of `size` slices each place holds a copy of. IndexMap to spare get `size`."""
     ends = jnp.cumsum(jnp.broadcast_to(repeats, (size,)).astype(np.int32))
     return jnp.cumsum(jnp.zeros(output_size, np.int32).at[ends].add(1, mode="drop"))
 

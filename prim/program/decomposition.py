@@ -119,6 +119,6 @@ def _simplified(jaxpr: Jaxpr) -> Jaxpr:
         else:
             same.update(zip(eqn.outvars, earlier.outvars))
     constants = dict(zip(jaxpr.constvars, jaxpr.consts))
-    return jaxprs.prune(
+    return jaxprs.dce(
         compat.build_jaxpr(jaxpr, constants, jaxpr.invars, rename(jaxpr.outvars), eqns)
     )

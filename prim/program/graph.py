@@ -64,24 +64,26 @@ def _role(eqn: Eqn) -> str:
 def _add_program(
     node: Draw, edge: Draw, jaxpr: Jaxpr, inputs: Sequence[str], outputs: Sequence[str]
 ) -> None:
-    makers = {var: f"in{i}" for i, var in enumerate(jaxpr.invars)}
+    producers = {var: f"in{i}" for i, var in enumerate(jaxpr.invars)}
     constants = dict(zip(jaxpr.constvars, jaxpr.consts))
 
     def connect(atoms: Sequence[Any], name: str) -> list[str]:
         """Draws the edges into a node, and gives the constants that it takes."""
-        for source in dict.fromkeys(makers[var] for var in selected(atoms, among(atoms, makers))):
+        for source in dict.fromkeys(
+            producers[var] for var in selected(atoms, among(atoms, producers))
+        ):
             edge(source, name)
         fixed = [a for a in atoms if isinstance(a, Literal) or a in constants]
         return [constant(a.val if isinstance(a, Literal) else constants[a], a.aval) for a in fixed]
 
     for var, name in zip(jaxpr.invars, inputs):
-        node(makers[var], [name, type_of(var.aval)], "white", shape="ellipse")
+        node(producers[var], [name, type_of(var.aval)], "white", shape="ellipse")
     for i, eqn in enumerate(jaxpr.eqns):
         fixed = connect(eqn.invars, f"op{i}")
         title = name_of(eqn) + (f"({', '.join(fixed)})" if fixed else "")
         types = " ".join(type_of(var.aval) for var in eqn.outvars)
         node(f"op{i}", [title, types], _ROLES[_role(eqn)][0])
-        makers.update(dict.fromkeys(eqn.outvars, f"op{i}"))
+        producers.update(dict.fromkeys(eqn.outvars, f"op{i}"))
     for i, (atom, name) in enumerate(zip(jaxpr.outvars, outputs)):
         lines = [name, *connect([atom], f"out{i}")]
         node(f"out{i}", lines, "white", shape="ellipse", peripheries="2")

@@ -12,22 +12,22 @@ import numpy as np
 from jax import lax
 
 from prim import ops
-from prim.graph import jaxprs, library, places
+from prim.graph import index_maps, jaxprs, library
+from prim.graph.batch_axes import batch_axes_of
 from prim.graph.dataflow import is_complex
+from prim.graph.environment import Environment
 from prim.graph.equations import our_op, traits_of
 from prim.graph.linearity import data_places
-from prim.graph.surroundings import Surroundings
-from prim.graph.ties import ties_of
 from prim.graph.traits import Layout
 from prim.graph.types import Array, Atom, Eqn, Value
 from prim.rewriting import equivalents
-from prim.rewriting.stand_in import is_covered
+from prim.rewriting.straight_through import is_covered
 
 _DEEPEST = 8  # equations between a root and its square
 _HIGHEST_POLYGAMMA = 20  # our formula grows with the order
 
 
-def _exponent(eqn: Eqn, around: Surroundings) -> Value:
+def _exponent(eqn: Eqn, around: Environment) -> Value:
     primitive = eqn.primitive
     if primitive is lax.square_p or (primitive is lax.mul_p and eqn.invars[0] is eqn.invars[1]):
         return 2
@@ -36,12 +36,12 @@ def _exponent(eqn: Eqn, around: Surroundings) -> Value:
     return around.number(eqn.invars[1]) if primitive is lax.pow_p else None
 
 
-def _is_even_power(eqn: Eqn, around: Surroundings) -> bool:
+def _is_even_power(eqn: Eqn, around: Environment) -> bool:
     exponent = _exponent(eqn, around)
     return isinstance(exponent, (int, float)) and exponent > 0 and exponent % 2 == 0
 
 
-def even_power_of_a_root(eqn: Eqn, around: Surroundings) -> Value:
+def even_power_of_a_root(eqn: Eqn, around: Environment) -> Value:
     """norm(x) ** 2 = sum(x ** 2), which has no kink."""
     if not _is_even_power(eqn, around) or is_covered(eqn):
         return None
@@ -57,9 +57,9 @@ def even_power_of_a_root(eqn: Eqn, around: Surroundings) -> Value:
     return None
 
 
-def _root_and_its_multiple(eqn: Eqn, around: Surroundings) -> tuple[Atom, Eqn] | None:
+def _root_and_its_multiple(eqn: Eqn, around: Environment) -> tuple[Atom, Eqn] | None:
     for multiple, root in (eqn.invars, eqn.invars[::-1]) if eqn.primitive is lax.mul_p else ():
-        inner = around.maker(multiple, lax.mul_p, lax.div_p, lax.neg_p)
+        inner = around.producer(multiple, lax.mul_p, lax.div_p, lax.neg_p)
         if inner is None or sum(atom is root for atom in inner.invars) != 1:
             continue
         is_divisor = inner.primitive is lax.div_p and inner.invars[1] is root
@@ -68,7 +68,7 @@ def _root_and_its_multiple(eqn: Eqn, around: Surroundings) -> tuple[Atom, Eqn] |
     return None
 
 
-def root_times_its_multiple(eqn: Eqn, around: Surroundings) -> Value:
+def root_times_its_multiple(eqn: Eqn, around: Environment) -> Value:
     """(c r) r = c r ** 2, which is how Python reads `-0.5 * r * r`."""
     if not (found := _root_and_its_multiple(eqn, around)) or is_covered(eqn):
         return None
@@ -77,7 +77,7 @@ def root_times_its_multiple(eqn: Eqn, around: Surroundings) -> Value:
     return jaxprs.bind(inner, [square if x is root else around.read(x) for x in inner.invars])[0]
 
 
-def squares_a_root(eqn: Eqn, around: Surroundings) -> bool:
+def squares_a_root(eqn: Eqn, around: Environment) -> bool:
     """Whether one of those two identities takes the root out of the equation."""
     if _is_even_power(eqn, around) and _square_of_a_multiple(eqn.invars[0], around, _DEEPEST):
         return True
@@ -94,9 +94,9 @@ def is_root(eqn: Eqn) -> bool:
     return eqn.primitive is lax.sqrt_p or name in ("sqrt", "hypot")
 
 
-def radicand(atom: Atom, around: Surroundings) -> Callable[[], Array] | None:
+def radicand(atom: Atom, around: Environment) -> Callable[[], Array] | None:
     """If the atom is a square root, how to compute what it is the root of."""
-    eqn = around.maker(atom)
+    eqn = around.producer(atom)
     if eqn is None or len(eqn.outvars) != 1 or is_complex(atom.aval):
         return None
     is_power = eqn.primitive is lax.pow_p and around.number(eqn.invars[1]) == 0.5
@@ -116,10 +116,10 @@ def radicand(atom: Atom, around: Surroundings) -> Callable[[], Array] | None:
 
 
 def _square_of_a_multiple(
-    atom: Atom, around: Surroundings, depth: int
+    atom: Atom, around: Environment, depth: int
 ) -> Callable[[], Array] | None:
     """If the atom is a root, scaled or moved about, how to square it without the root."""
-    eqn = around.maker(atom)
+    eqn = around.producer(atom)
     if eqn is None:
         return None
     is_single = len(data_places(eqn)) == len(eqn.outvars) == 1
@@ -147,7 +147,7 @@ def _two_norm_axes(eqn: Eqn) -> tuple[int, ...] | None:
         return None
     if our_op(eqn) == "norm":
         is_euclidean = eqn.params["call"].attributes()["p"] in (2, None, "fro")
-        kept = sorted(ties_of(eqn)[0][0])
+        kept = sorted(batch_axes_of(eqn)[0][0])
         others = [a for _, a in kept]
         axes = tuple(a for a in range(eqn.invars[0].aval.ndim) if a not in others)
         is_whole = (
@@ -158,13 +158,13 @@ def _two_norm_axes(eqn: Eqn) -> tuple[int, ...] | None:
     return norm.axes if norm and norm.order == 2 else None
 
 
-def log_of_summed_exponentials(eqn: Eqn, around: Surroundings) -> Value:
+def log_of_summed_exponentials(eqn: Eqn, around: Environment) -> Value:
     """log(sum(exp(z))) = logsumexp(z). JAX's own logsumexp arrives as this formula."""
     if eqn.primitive is not lax.log_p:
         return None
     atom = around.before(eqn.invars[0], lax.abs_p, lax.broadcast_in_dim_p)
     total, exponential = (
-        around.maker(atom, lax.reduce_sum_p),
+        around.producer(atom, lax.reduce_sum_p),
         around.chain(atom, lax.reduce_sum_p, lax.exp_p),
     )
     if not total or not exponential or is_complex(atom.aval):
@@ -176,11 +176,11 @@ def log_of_summed_exponentials(eqn: Eqn, around: Surroundings) -> Value:
     )
 
 
-def log_of_an_empty_sum(eqn: Eqn, around: Surroundings) -> Value:
+def log_of_an_empty_sum(eqn: Eqn, around: Environment) -> Value:
     """A logsumexp with weights or a mask is constant where all its terms are left out."""
     if eqn.primitive is not lax.log_p or is_complex(eqn.invars[0].aval):
         return None
-    total = around.maker(
+    total = around.producer(
         around.before(eqn.invars[0], lax.abs_p, lax.broadcast_in_dim_p), lax.reduce_sum_p
     )
     (x,) = around.operands(eqn)
@@ -191,16 +191,16 @@ def log_of_an_empty_sum(eqn: Eqn, around: Surroundings) -> Value:
     return jnp.log(jnp.where(left_out.all(total.params["axes"]).reshape(jnp.shape(x)), 1, x))
 
 
-def _left_out(atom: Atom, around: Surroundings) -> Value:
+def _left_out(atom: Atom, around: Environment) -> Value:
     """Where exponentials, weighted or masked, are 0 however their operands move. Else None."""
-    eqn = around.maker(atom, lax.exp_p, lax.mul_p, lax.select_n_p)
+    eqn = around.producer(atom, lax.exp_p, lax.mul_p, lax.select_n_p)
     if eqn is None:
         return None
     xs = around.operands(eqn)
     if eqn.primitive is lax.exp_p:
         return jnp.isneginf(xs[0])
     if eqn.primitive is lax.mul_p:  # a weight of 0 is itself what makes the logit -inf
-        inner = around.maker(eqn.invars[0], lax.exp_p)
+        inner = around.producer(eqn.invars[0], lax.exp_p)
         return inner and _left_out(eqn.invars[0], around) & (xs[1] != 0)
     if len(xs) != 3 or around.number(eqn.invars[1]) != 0:
         return None
@@ -208,7 +208,7 @@ def _left_out(atom: Atom, around: Surroundings) -> Value:
     return None if inner is None else inner | (xs[0] == 0)
 
 
-def exponential_with_a_zero_weight(eqn: Eqn, around: Surroundings) -> Value:
+def exponential_with_a_zero_weight(eqn: Eqn, around: Environment) -> Value:
     """b exp(where(b != 0, a, -inf) - m) = b exp(a - m). The `where` hides the derivative in b."""
     if eqn.primitive is not lax.mul_p:
         return None
@@ -218,7 +218,7 @@ def exponential_with_a_zero_weight(eqn: Eqn, around: Surroundings) -> Value:
     if not shifted or not choice or len(choice.invars) != 3:
         return None
     predicate, hidden, a = choice.invars
-    test = around.maker(around.source(predicate), lax.ne_p)
+    test = around.producer(around.source(predicate), lax.ne_p)
     if not test or around.source(test.invars[0]) is not around.source(b):
         return None
     if around.number(test.invars[1]) != 0 or around.number(hidden) != -np.inf:
@@ -227,33 +227,33 @@ def exponential_with_a_zero_weight(eqn: Eqn, around: Surroundings) -> Value:
     return weight * jnp.exp(jnp.where((weight != 0) | jnp.isfinite(jnp.exp(z)), z, -np.inf))
 
 
-def product_over_duplicates(eqn: Eqn, around: Surroundings) -> Value:
+def product_over_duplicates(eqn: Eqn, around: Environment) -> Value:
     """`x.at[indices].multiply(updates)`, which JAX will not differentiate, as `put_along_axis`."""
     if eqn.primitive is not lax.scatter_mul_p or eqn.params["unique_indices"]:
         return None
     x, indices, updates = around.operands(eqn)
-    coordinates, valid = places.targets(eqn, lambda _: jnp.asarray(indices))
-    targets = jnp.where(valid, places.raveled(coordinates, jnp.shape(x)), jnp.size(x))
+    coordinates, valid = index_maps.targets(eqn, lambda _: jnp.asarray(indices))
+    targets = jnp.where(valid, index_maps.raveled(coordinates, jnp.shape(x)), jnp.size(x))
     targets = jnp.broadcast_to(targets, jnp.shape(updates))
     return ops.put_along_axis(
         jnp.ravel(x), targets.ravel(), jnp.ravel(updates), 0, "mul", drop=True
     )
 
 
-def unscaled_bessel_function(eqn: Eqn, around: Surroundings) -> Value:
+def unscaled_bessel_function(eqn: Eqn, around: Environment) -> Value:
     """exp(abs(x)) i0e(x) = i0(x), which has no kink. So for i1. JAX 0.10 spells them this way."""
     if eqn.primitive is not lax.mul_p:
         return None
     for growth, factor in (eqn.invars, eqn.invars[::-1]):
         size = around.chain(growth, lax.exp_p, lax.abs_p)
-        scaled = around.maker(factor, lax.bessel_i0e_p, lax.bessel_i1e_p)
+        scaled = around.producer(factor, lax.bessel_i0e_p, lax.bessel_i1e_p)
         if size and scaled and size.invars[0] is scaled.invars[0]:
             op = ops.i0 if scaled.primitive is lax.bessel_i0e_p else ops.i1
             return op(*around.operands(scaled))
     return None
 
 
-def polygamma_of_a_known_order(eqn: Eqn, around: Surroundings) -> Value:
+def polygamma_of_a_known_order(eqn: Eqn, around: Environment) -> Value:
     """JAX's order is an operand, and ours an attribute."""
     n = around.number(eqn.invars[0]) if eqn.primitive is lax.polygamma_p else None
     if n is None or n not in range(_HIGHEST_POLYGAMMA + 1):

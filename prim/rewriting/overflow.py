@@ -17,11 +17,11 @@ from prim import ops
 from prim.graph import bodies, jaxprs
 from prim.graph.bounds import Bounds
 from prim.graph.dataflow import is_complex, is_copy, is_inexact
+from prim.graph.environment import Environment
 from prim.graph.equations import our_op
-from prim.graph.surroundings import Surroundings
 from prim.graph.types import Array, Atom, Eqn, Jaxpr, Literal, Value, Var
 from prim.rewriting import equivalents
-from prim.rewriting.stand_in import choose
+from prim.rewriting.straight_through import choose
 
 _LARGE = 4.0  # an exponent. Below it the formula's own derivatives stay in range to high orders.
 _LEVEL = 1e4  # past this, the slopes of exp(-x), tanh and the like have underflowed
@@ -67,8 +67,8 @@ def _name(eqn: Eqn) -> str:
 class Overflows:
     """For one run of a jaxpr."""
 
-    def __init__(self, jaxpr: Jaxpr, around: Surroundings, smooth: Container[Var]) -> None:
-        self._around, self._smooth, self._bounds = around, smooth, Bounds(jaxpr)
+    def __init__(self, jaxpr: Jaxpr, around: Environment, active: Container[Var]) -> None:
+        self._around, self._active, self._bounds = around, active, Bounds(jaxpr)
         self._may: dict[Var, _May] = {}
         self._scaled: dict[Var, _Scaled] = {}
         for eqn in jaxpr.eqns:
@@ -76,7 +76,7 @@ class Overflows:
                 self._may[eqn.outvars[0]] = may
 
     def _is_real(self, eqn: Eqn) -> bool:
-        if len(eqn.outvars) != 1 or eqn.outvars[0] not in self._smooth:
+        if len(eqn.outvars) != 1 or eqn.outvars[0] not in self._active:
             return False
         avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
         return all(is_inexact(aval) and not is_complex(aval) for aval in avals)
@@ -151,7 +151,7 @@ class Overflows:
     def _value(self, atom: Atom) -> _Scaled:
         pending = [atom] if self._of(atom) else []
         while pending:
-            eqn: Value = self._around.maker(pending[-1])
+            eqn: Value = self._around.producer(pending[-1])
             xs = [] if self._rate(eqn) else eqn.invars
             if missing := [x for x in xs if self._of(x) and x not in self._scaled]:
                 pending += missing

@@ -15,7 +15,7 @@ from prim.ops._matrices import hermitian_part, matrices
 from prim.ops._precision import as_dtype, rounded
 from prim.ops._scalar import Parameters, Scalar, closed, staged, varying
 from prim.ops.matrix_functions import _common_dtype, _diagonalize, _frechet
-from prim.rewriting.rewriter import rewritten
+from prim.rewriting.transform import rewritten
 
 
 def spectral_map(f: Callable[[Array], Array], a: Array) -> Array:

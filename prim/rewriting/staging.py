@@ -11,7 +11,7 @@ from prim.graph import jaxprs, tracing
 from prim.graph.compat import Settings
 from prim.graph.tracing import is_array
 from prim.graph.types import Values
-from prim.rewriting.rewriter import rewritten
+from prim.rewriting.transform import rewritten
 
 _CACHED = 256  # signatures for each rewritten function
 

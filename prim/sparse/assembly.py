@@ -16,8 +16,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
 from prim.graph import bodies, compat, jaxprs, tracing, walker
-from prim.graph.dataflow import smooth_variables
-from prim.graph.ties import has_own_rule
+from prim.graph.batch_axes import has_own_rule
+from prim.graph.dataflow import active_variables
 from prim.graph.traits import Form
 from prim.graph.types import Eqn, Jaxpr, Mask, Value, Values
 from prim.graph.values import merge, selected
@@ -49,11 +49,11 @@ ad.primitive_transposes[_mark] = lambda cotangent, a, y, **params: [
 ]
 
 
-def hessian(jaxpr: Jaxpr, args: Values, moving: Mask, seeds: list[Part]) -> list[Part]:
+def hessian(jaxpr: Jaxpr, args: Values, active: Mask, seeds: list[Part]) -> list[Part]:
     """Of the jaxpr's one result, in its moving inputs."""
-    smooth = smooth_variables(jaxpr, moving)
-    makers = [(eqn, var) for eqn in jaxpr.eqns for var in eqn.outvars if var in smooth]
-    numbers = {var: place for place, (_, var) in enumerate(makers)}
+    smooth = active_variables(jaxpr, active)
+    producers = [(eqn, var) for eqn in jaxpr.eqns for var in eqn.outvars if var in smooth]
+    numbers = {var: place for place, (_, var) in enumerate(producers)}
 
     def marking(eqn: Eqn, xs: Values) -> Values:
         mark = lambda v, y: _mark.bind(y, y, order=0, place=numbers[v]) if v in smooth else y
@@ -61,13 +61,13 @@ def hessian(jaxpr: Jaxpr, args: Values, moving: Mask, seeds: list[Part]) -> list
 
     def gradient(*xs: Value) -> Values:
         f = lambda *some: jaxprs.evaluate(
-            jaxpr, merge(some, moving, xs), jaxprs.keeping_sources(marking)
+            jaxpr, merge(some, active, xs), jaxprs.keeping_sources(marking)
         )
-        (out,), pullback = jax.vjp(f, *selected(xs, moving))
+        (out,), pullback = jax.vjp(f, *selected(xs, active))
         return list(pullback([jnp.ones_like(out)]))
 
     given = args + [Jacobian([seed]) for seed in seeds]
-    backward = _as_the_backward_pass_sees_them(jaxpr, given, moving, list(numbers))
+    backward = _as_the_backward_pass_sees_them(jaxpr, given, active, list(numbers))
     terms: list[Part] = []
 
     def at_a_mark(eqn: Eqn, xs: Values) -> Values | None:
@@ -76,12 +76,12 @@ def hessian(jaxpr: Jaxpr, args: Values, moving: Mask, seeds: list[Part]) -> list
         curved = xs[0] if isinstance(xs[0], Jacobian) else Jacobian()
         own = backward(eqn.params["place"]) if backward and curved else xs[1]
         stopping = [part for part in curved if _stops(part, own)]
-        with limits.blaming(makers[eqn.params["place"]][0]):
+        with limits.blaming(producers[eqn.params["place"]][0]):
             terms.extend(_products(own, stopping))
         return [Jacobian(part for part in curved if part not in stopping)]
 
     traced = tracing.trace(gradient, jaxpr.in_avals).jaxpr
-    linear = lowering.linearized(traced, moving, lambda eqn: eqn.primitive is _mark)
+    linear = lowering.linearized(traced, active, lambda eqn: eqn.primitive is _mark)
     run = Linear(linear, given, at_a_mark)
     for seed, atom in zip(seeds, linear.outvars):
         for part in run.jacobian(atom):
@@ -98,7 +98,7 @@ def hessian(jaxpr: Jaxpr, args: Values, moving: Mask, seeds: list[Part]) -> list
 
 
 def _as_the_backward_pass_sees_them(
-    jaxpr: Jaxpr, given: Values, moving: Mask, variables: Values
+    jaxpr: Jaxpr, given: Values, active: Mask, variables: Values
 ) -> Callable[[int], Jacobian] | None:
     """Each variable's Jacobian by the users' rules. Forward mode over them may give another."""
     is_function = lambda eqn: bodies.form_of(eqn) is Form.CUSTOM
@@ -106,7 +106,7 @@ def _as_the_backward_pass_sees_them(
         return None
     constants = dict(zip(jaxpr.constvars, jaxpr.consts))
     everything = compat.build_jaxpr(jaxpr, constants, jaxpr.invars, variables, jaxpr.eqns)
-    linear = lowering.linearized(everything, moving, lambda _: False)
+    linear = lowering.linearized(everything, active, lambda _: False)
     run = Linear(linear, given)
     return lambda place: run.jacobian(linear.outvars[place])
 

@@ -27,26 +27,26 @@ def size_of(jaxpr: Jaxpr) -> int:
     return total
 
 
-def derivatives(jaxpr: Jaxpr, args: Values, moving: Mask, order: int) -> Values:
+def derivatives(jaxpr: Jaxpr, args: Values, active: Mask, order: int) -> Values:
     """For each result and each tuple of moving inputs, in that order, the derivative."""
     for k in range(order):
-        step = lambda *xs, jaxpr=jaxpr, k=k: _jacobians(jaxpr, list(xs), moving, is_first=not k)
+        step = lambda *xs, jaxpr=jaxpr, k=k: _jacobians(jaxpr, list(xs), active, is_first=not k)
         jaxpr = tracing.trace(step, jaxpr.in_avals).jaxpr
     return jaxprs.evaluate(jaxpr, args)
 
 
-def _jacobians(jaxpr: Jaxpr, args: Values, moving: Mask, is_first: bool) -> Values:
+def _jacobians(jaxpr: Jaxpr, args: Values, active: Mask, is_first: bool) -> Values:
     """As in JAX, the first order is by reverse mode and the others by forward mode.
 
     The other mode takes its turn where it needs far fewer passes, or where the first fails.
     """
-    xs, outs = selected(args, moving), jaxpr.out_avals
+    xs, outs = selected(args, active), jaxpr.out_avals
     columns, rows = (sum(a.size for a in arrays) for arrays in (xs, outs))
     # Most of what a pass computes is fused away.
     block = max(1, max(_CACHED, rows * columns // 2) // max(1, size_of(jaxpr) + rows + columns))
 
     def reverse() -> Values:
-        f = lambda *some: jaxprs.evaluate(jaxpr, merge(some, moving, args))
+        f = lambda *some: jaxprs.evaluate(jaxpr, merge(some, active, args))
         pullback = jax.vjp(f, *xs)[1]
         found = _on_each_unit(lambda *seeds: pullback(list(seeds)), outs, block)
         return [
@@ -54,7 +54,7 @@ def _jacobians(jaxpr: Jaxpr, args: Values, moving: Mask, is_first: bool) -> Valu
         ]
 
     def forward() -> Values:
-        f = lambda *some: walker.walk(jaxpr, merge(some, moving, args), with_forward_mode)
+        f = lambda *some: walker.walk(jaxpr, merge(some, active, args), with_forward_mode)
         found = _on_each_unit(jax.linearize(f, *xs)[1], list(map(jax.typeof, xs)), block)
         return [
             jnp.moveaxis(ys[k], 0, -1)

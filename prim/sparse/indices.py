@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from prim.graph.places import numpy_for, raveled
+from prim.graph.index_maps import numpy_for, raveled
 from prim.graph.types import Array, Value
 from prim.sparse import limits
 

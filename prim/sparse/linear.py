@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import primitives
 
-from prim.graph import jaxprs, places
+from prim.graph import index_maps, jaxprs
 from prim.graph.axes import factors_of
 from prim.graph.constants import Constants
 from prim.graph.dataflow import is_copy
+from prim.graph.environment import Environment
 from prim.graph.linearity import data_places
-from prim.graph.surroundings import Surroundings
 from prim.graph.traits import Calculus, Layout, primitive_traits
 from prim.graph.types import Atom, Eqn, Jaxpr, Value, Values
 from prim.sparse import limits, moves
@@ -46,7 +46,7 @@ class Linear:
     def __init__(
         self, jaxpr: Jaxpr, args: Values, hook: Callable[[Eqn, Values], Values | None] | None = None
     ) -> None:
-        self._values, self._constants = Surroundings(jaxpr, args), Constants(jaxpr)
+        self._values, self._constants = Environment(jaxpr, args), Constants(jaxpr)
         self._hook, self._apply = hook, jaxprs.keeping_sources(self._results)
 
     def jacobian(self, atom: Atom) -> Jacobian:
@@ -77,9 +77,11 @@ class Linear:
     def _image(self, eqn: Eqn, xs: Values, i: int, part: Part, result: int) -> Part:
         layout, shape = primitive_traits(eqn).layout, eqn.outvars[result].aval.shape
         if layout is Layout.MOVES:
-            return moves.moved(part, places.origins(eqn, i, self._read, result), shape)
+            return moves.moved(part, index_maps.origins(eqn, i, self._read, result), shape)
         if layout is Layout.WRITES:
-            return moves.written(part, places.targets(eqn, self._read), shape, eqn) if i else part
+            return (
+                moves.written(part, index_maps.targets(eqn, self._read), shape, eqn) if i else part
+            )
         if layout is Layout.ENTRYWISE:
             return self._entry_by_entry(eqn, xs, i, moves.broadcast(part, shape))
         if eqn.primitive is lax.reduce_sum_p:
@@ -169,7 +171,7 @@ def _multiplied(part: Part, eqn: Eqn, i: int, matrix: Value, known: np.ndarray |
         )
         nonzero = dict(zip(other, np.nonzero(pattern)))
         keys = [
-            places.raveled([given[label] for label in shared], sizes) for given in (at, nonzero)
+            index_maps.raveled([given[label] for label in shared], sizes) for given in (at, nonzero)
         ]
         records, entries, real = join(keys[0], keys[1], math.prod(sizes), part.support.size)
         part = part.picked(records, real)

@@ -17,7 +17,7 @@ from prim.graph.values import masked, merge, selected
 _LONGEST = 2000  # equations of a scan, written out
 
 
-def straightened(eqn: Eqn, moving: Mask) -> Callable[..., Values] | None:
+def straightened(eqn: Eqn, active: Mask) -> Callable[..., Values] | None:
     """The equation as a function with one loop or branch less, if it can be one.
 
     `moving` says which operands depend on the inputs.
@@ -28,24 +28,24 @@ def straightened(eqn: Eqn, moving: Mask) -> Callable[..., Values] | None:
     if form not in (Form.COND, Form.SCAN) or reaches_outside(eqn):
         return None
     if form is Form.SCAN:
-        return _at_once(eqn, moving) or _unrolled(eqn)
+        return _at_once(eqn, active) or _unrolled(eqn)
     if platforms := eqn.params.get("branches_platforms"):  # each computes the same
         return lambda _, *xs: _run(inner[platforms.index(None) if None in platforms else 0], xs)
     if any(bodies.form_of(e) is Form.WHILE for body in inner for e in walker.equations(body)):
         return None  # in a branch that is not taken, it may never end
-    return lambda index, *xs: _all_branches(inner, index, list(xs), moving[1:])
+    return lambda index, *xs: _all_branches(inner, index, list(xs), active[1:])
 
 
 def _run(jaxpr: Jaxpr, xs: Values | tuple[Value, ...]) -> Values:
     return jaxprs.evaluate(jaxpr, xs, jaxprs.keeping_sources())
 
 
-def _all_branches(branches: list[Jaxpr], index: Value, xs: Values, moving: Mask) -> Values:
+def _all_branches(branches: list[Jaxpr], index: Value, xs: Values, active: Mask) -> Values:
     """A branch that is not taken passes no derivative on, even a NaN."""
     outs = []
     for k, branch in enumerate(branches):
-        gated = [jnp.where(index == k, x, lax.stop_gradient(x)) for x in selected(xs, moving)]
-        outs.append(_run(branch, merge(gated, moving, xs)))
+        gated = [jnp.where(index == k, x, lax.stop_gradient(x)) for x in selected(xs, active)]
+        outs.append(_run(branch, merge(gated, active, xs)))
     return [lax.select_n(index, *map(jnp.asarray, cases)) for cases in zip(*outs)]
 
 
@@ -66,10 +66,10 @@ def _unrolled(eqn: Eqn) -> Callable[..., Values] | None:
     return run
 
 
-def _at_once(eqn: Eqn, moving: Mask) -> Callable[..., Values] | None:
+def _at_once(eqn: Eqn, active: Mask) -> Callable[..., Values] | None:
     """A scan as a `vmap` of its steps, if all that they carry of the inputs is totals."""
-    step, length = walker.opened(bodies.bodies_of(eqn)[0]), eqn.params["length"]
-    fixed, totals, items = bodies.loop_parts(eqn, list(moving))
+    step, length = walker.inline(bodies.bodies_of(eqn)[0]), eqn.params["length"]
+    fixed, totals, items = bodies.loop_parts(eqn, list(active))
     while True:
         reached = among(step.outvars, dependents(step, (*fixed, *totals, *items)))
         if (grown := [a or b for a, b in zip(totals, reached)]) == totals:
@@ -79,7 +79,7 @@ def _at_once(eqn: Eqn, moving: Mask) -> Callable[..., Values] | None:
     if not length or not all(_only_adds(step, starts[k], k) for k, t in enumerate(totals) if t):
         return None
     counters = tuple(not is_total for is_total in totals)
-    counting = jaxprs.prune(step, counters + (False,) * (len(step.outvars) - len(totals)))
+    counting = jaxprs.dce(step, counters + (False,) * (len(step.outvars) - len(totals)))
     used = {var for e in counting.eqns for var in variables(e.invars)} | {
         *variables(counting.outvars)
     }

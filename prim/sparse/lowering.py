@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from prim.graph import autodiff, bodies, jaxprs, merging, places, tracing, walker
+from prim.graph import autodiff, bodies, cse, index_maps, jaxprs, tracing, walker
+from prim.graph.batch_axes import common_axes
 from prim.graph.calls import call_of
 from prim.graph.dataflow import among, is_complex, is_constant, is_inexact
-from prim.graph.ties import common_axes
 from prim.graph.traits import Calculus, Form, Layout, primitive_traits
 from prim.graph.types import Array, Eqn, Flat, Jaxpr, Mask, Value, Values
 from prim.graph.values import add_all, merge, selected
@@ -24,10 +24,10 @@ Lowering = Callable[[Eqn, Mask], Flat | None]  # of an equation, and which of it
 
 
 def _lowered(
-    jaxpr: Jaxpr, args: Sequence[Value], moving: Mask, lowering: Lowering
+    jaxpr: Jaxpr, args: Sequence[Value], active: Mask, lowering: Lowering
 ) -> tuple[Values, Mask]:
     """Run a jaxpr, with other code for some equations that move: (its results, which move)."""
-    reached = set(selected(jaxpr.invars, moving))
+    reached = set(selected(jaxpr.invars, active))
 
     def apply(eqn: Eqn, xs: Values) -> Values:
         live = among(eqn.invars, reached)
@@ -39,28 +39,28 @@ def _lowered(
             return jaxprs.bind(eqn, xs)
         with limits.blaming(eqn):
             inner = tracing.trace(f, [atom.aval for atom in eqn.invars]).jaxpr
-        outs, still_moving = _lowered(inner, xs, live, lowering)
-        reached.update(selected(eqn.outvars, still_moving))
+        outs, still_active = _lowered(inner, xs, live, lowering)
+        reached.update(selected(eqn.outvars, still_active))
         return outs
 
     outs = jaxprs.evaluate(jaxpr, args, jaxprs.keeping_sources(apply))
     return outs, among(jaxpr.outvars, reached)
 
 
-def _traced(jaxpr: Jaxpr, moving: Mask, lowering: Lowering) -> Jaxpr:
-    run = lambda *xs: _lowered(jaxpr, xs, moving, lowering)[0]
+def _traced(jaxpr: Jaxpr, active: Mask, lowering: Lowering) -> Jaxpr:
+    run = lambda *xs: _lowered(jaxpr, xs, active, lowering)[0]
     return tracing.trace(run, jaxpr.in_avals).jaxpr
 
 
-def straight(jaxpr: Jaxpr, moving: Mask) -> Jaxpr:
+def straight(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
     """The same function, with as few loops, calls and windows as may be."""
-    return _traced(jaxpr, moving, _of_a_function)
+    return _traced(jaxpr, active, _of_a_function)
 
 
-def _of_a_function(eqn: Eqn, moving: Mask) -> Flat | None:
+def _of_a_function(eqn: Eqn, active: Mask) -> Flat | None:
     if bodies.is_plain(eqn):
         return lambda *xs: jaxprs.evaluate(bodies.bodies_of(eqn)[0], xs, _at_its_source(eqn))
-    return _by_offsets(eqn) or loops.straightened(eqn, moving)
+    return _by_offsets(eqn) or loops.straightened(eqn, active)
 
 
 def _at_its_source(eqn: Eqn) -> Value:
@@ -85,24 +85,24 @@ def with_forward_mode(eqn: Eqn, xs: Values) -> Values | None:
     return f(*xs)
 
 
-def linearized(jaxpr: Jaxpr, moving: Mask, is_own: Callable[[Eqn], bool]) -> Jaxpr:
+def linearized(jaxpr: Jaxpr, active: Mask, is_own: Callable[[Eqn], bool]) -> Jaxpr:
     """(the inputs, the tangents of the moving ones) -> the tangents of the results.
 
     Equations for which `is_own` holds are left to the caller.
     """
-    count = len(moving)
+    count = len(active)
 
     def tangents(*args: Value) -> Values:
-        f = lambda *some: walker.walk(jaxpr, merge(some, moving, args[:count]), with_forward_mode)
-        return jax.linearize(f, *selected(args[:count], moving))[1](*args[count:])
+        f = lambda *some: walker.walk(jaxpr, merge(some, active, args[:count]), with_forward_mode)
+        return jax.linearize(f, *selected(args[:count], active))[1](*args[count:])
 
-    linear = tracing.trace(tangents, [*jaxpr.in_avals, *selected(jaxpr.in_avals, moving)]).jaxpr
-    linear = merging.merged(linear)
+    linear = tracing.trace(tangents, [*jaxpr.in_avals, *selected(jaxpr.in_avals, active)]).jaxpr
+    linear = cse.cse(linear)
     lowering = lambda eqn, live: None if is_own(eqn) else _of_a_linear_map(eqn, live)
-    return _traced(linear, (False,) * count + (True,) * sum(moving), lowering)
+    return _traced(linear, (False,) * count + (True,) * sum(active), lowering)
 
 
-def _of_a_linear_map(eqn: Eqn, moving: Mask) -> Flat | None:
+def _of_a_linear_map(eqn: Eqn, active: Mask) -> Flat | None:
     """Only its values matter, so every rule may be opened."""
     primitive, form = eqn.primitive, bodies.form_of(eqn)
     if is_known_here(eqn):
@@ -117,12 +117,12 @@ def _of_a_linear_map(eqn: Eqn, moving: Mask) -> Flat | None:
     if primitive in (lax.scatter_p, lax.scatter_sub_p):
         return partial(_as_an_addition, eqn)
     if _is_ours(eqn) and any(bodies.form_of(e) is Form.WHILE for e in call_of(eqn).flat().eqns):  # type: ignore[union-attr]
-        return partial(_by_matrices, eqn, moving)
+        return partial(_by_matrices, eqn, active)
     if form in (Form.CALL, Form.CUSTOM, Form.WRAPPER) and primitive is not lax.linear_solve_p:
         with limits.needing_forward_mode(eqn):
             (body,) = bodies.bodies_of(eqn)
         return lambda *xs: jaxprs.evaluate(body, xs)
-    return _by_offsets(eqn) or loops.straightened(eqn, moving) or partial(_by_matrices, eqn, moving)
+    return _by_offsets(eqn) or loops.straightened(eqn, active) or partial(_by_matrices, eqn, active)
 
 
 def _is_ours(eqn: Eqn) -> bool:
@@ -137,7 +137,7 @@ def _as_an_addition(eqn: Eqn, x: Array, indices: Array, updates: Array) -> Value
     writers = lax.scatter(jnp.full(x.shape, -1, own.dtype), indices, own, numbers, mode=mode)
     if not eqn.params["unique_indices"]:
         updates = jnp.where(
-            writers[*places.targets(eqn, lambda _: indices).coordinates] == own, updates, 0
+            writers[*index_maps.targets(eqn, lambda _: indices).coordinates] == own, updates, 0
         )
     return [lax.scatter_add(jnp.where(writers < 0, x, 0), indices, updates, numbers, mode=mode)]
 
@@ -201,16 +201,16 @@ def _convolved(eqn: Eqn, x: Array, kernel: Array) -> Values:
     return [add_all(terms).reshape(out).transpose(np.argsort(result).tolist()).astype(aval.dtype)]
 
 
-def _by_matrices(eqn: Eqn, moving: Mask, *xs: Array) -> Values:
+def _by_matrices(eqn: Eqn, active: Mask, *xs: Array) -> Values:
     """Any linear equation, as a dense matrix for each position on the axes that it does not mix."""
     row = primitive_traits(eqn)
     is_unknown = row.layout is Layout.BODY or row.calculus is Calculus.UNKNOWN
     if is_unknown and eqn.primitive is not lax.linear_solve_p and not _is_ours(eqn):
         limits.note_opaque(eqn)
-    zeros = merge(map(jnp.zeros_like, selected(xs, moving)), moving, xs)
+    zeros = merge(map(jnp.zeros_like, selected(xs, active)), active, xs)
     floats = tuple(is_inexact(var.aval) for var in eqn.outvars)
     totals: Values = [None] * sum(floats)
-    for i in selected(range(len(xs)), moving):
+    for i in selected(range(len(xs)), active):
         common, x = common_axes(eqn, tuple(j == i for j in range(len(xs)))), xs[i]
         rows = [a for (a,), _ in common]
         mixed = [axis for axis in range(x.ndim) if axis not in rows]

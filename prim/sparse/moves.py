@@ -1,4 +1,4 @@
-"""A Jacobian's part after a move or a write, from the coordinates that `graph.places` gives."""
+"""A Jacobian's part after a move or a write, from the coordinates that `graph.index_maps` gives."""
 
 import math
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
-from prim.graph.places import Places, grid, narrowest, numpy_for, raveled, unraveled
+from prim.graph.index_maps import IndexMap, grid, narrowest, numpy_for, raveled, unraveled
 from prim.graph.types import Eqn, Shape, Value
 from prim.sparse import limits
 from prim.sparse.indices import is_known, join, sampled, take
@@ -20,7 +20,7 @@ def _varying(array: Value) -> list[int]:
     return [axis for axis, n in enumerate(np.shape(array)) if n != 1]
 
 
-def _tie(coordinate: Value, size: int) -> int | None:
+def _own_axis(coordinate: Value, size: int) -> int | None:
     """The axis whose own coordinate this is, if it is one."""
     axes = _varying(coordinate)
     is_own = len(axes) == 1 and is_known(coordinate) and coordinate.size == size
@@ -62,10 +62,10 @@ def broadcast(part: Part, shape: Shape) -> Part:
         return part
     own = grid(shape)[len(shape) - len(part.shape) :]
     coordinates = [c if n != 1 else np.int32(0) for c, n in zip(own, part.shape)]
-    return moved(part, Places(coordinates, np.True_), shape)
+    return moved(part, IndexMap(coordinates, np.True_), shape)
 
 
-def moved(part: Part, origins: Places, shape: Shape) -> Part:
+def moved(part: Part, origins: IndexMap, shape: Shape) -> Part:
     """For a value of `shape` whose entries are copies of those of the part's value."""
     (coordinates, valid), rank = origins, len(shape)
     valid = valid.reshape((1,) * (rank - valid.ndim) + valid.shape)
@@ -77,9 +77,9 @@ def moved(part: Part, origins: Places, shape: Shape) -> Part:
         axes = sorted({*axes, *_varying(valid)})
     dense, old = [b for b in range(rank) if b not in axes], part
     width = part.inputs[0].width * math.prod(shape[b] for b in dense)
-    ties = {_tie(coordinates[axis], part.shape[axis]): index for axis, index in part.at.items()}
-    if set(ties) == set(axes) and len(ties) == len(part.at):
-        at = {b: ties[b] for b in axes}
+    own = {_own_axis(coordinates[axis], part.shape[axis]): index for axis, index in part.at.items()}
+    if set(own) == set(axes) and len(own) == len(part.at):
+        at = {b: own[b] for b in axes}
         limits.spend(len(part), width, is_new=False)
     else:
         sizes = tuple(shape[b] for b in axes)
@@ -145,12 +145,12 @@ def _reindexed(x: Value, coordinates: list[np.ndarray], rank: int) -> Value:
     return take(rows, flat, lead).reshape(*x.shape[:lead], *shape)
 
 
-def written(part: Part, targets: Places, shape: Shape, eqn: Eqn) -> Part:
+def written(part: Part, targets: IndexMap, shape: Shape, eqn: Eqn) -> Part:
     """For a value of `shape` that the part's value is added into."""
     (coordinates, valid), rank = targets, len(part.shape)
-    ties = {axis: _tie(c, n) for axis, (c, n) in enumerate(zip(coordinates, shape)) if n != 1}
+    own = {axis: _own_axis(c, n) for axis, (c, n) in enumerate(zip(coordinates, shape)) if n != 1}
     used = [*part.at, *(b for c in coordinates for b in _varying(c))]
-    dense = {a: b for a, b in ties.items() if b is not None and used.count(b) == 1}
+    dense = {a: b for a, b in own.items() if b is not None and used.count(b) == 1}
     if (ready := part.ready_for(set(range(rank)) - set(dense.values()))) is not part:
         return written(ready, targets, shape, eqn)
     is_shuffled = lambda c: not is_known(c) and not {*part.dense}.isdisjoint(_varying(c))
@@ -158,7 +158,7 @@ def written(part: Part, targets: Places, shape: Shape, eqn: Eqn) -> Part:
     part = part.with_sparse(set(range(rank)) - set(dense.values()))
     part = masked(part, valid.reshape((1,) * (rank - valid.ndim) + valid.shape))
     at = {}
-    for axis in ties.keys() - dense.keys():
+    for axis in own.keys() - dense.keys():
         index = sampled(coordinates[axis], rank, part.at)
         at[axis] = numpy_for(index).broadcast_to(index.reshape(len(index)), (len(part),))
     inner = [part.inputs[0].width, *(n for axis, n in enumerate(shape) if axis not in at)]

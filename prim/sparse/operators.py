@@ -17,7 +17,7 @@ from prim.graph.caching import run_compiled
 from prim.graph.compat import Settings
 from prim.graph.types import Jaxpr, Mask, Shape, Value, Values
 from prim.graph.values import selected
-from prim.rewriting.rewriter import rewritten
+from prim.rewriting.transform import rewritten
 from prim.sparse import blocks, limits, tensors
 from prim.sparse.limits import NotSparse, described
 
@@ -94,12 +94,12 @@ def _operator(
         count, results = len(point.leaves), len(point.outs)
 
         def compute(jaxpr: Jaxpr, args: Values) -> Any:
-            moving = tuple(i >= len(args) - count for i in range(len(args)))
+            active = tuple(i >= len(args) - count for i in range(len(args)))
             is_out = tuple(i < results for i in range(len(jaxpr.outvars)))
-            rest = jaxprs.evaluate(jaxprs.prune(jaxpr, tuple(not o for o in is_out)), args)
-            jaxpr = rewritten(jaxprs.prune(jaxpr, is_out, effects=False))
+            rest = jaxprs.evaluate(jaxprs.dce(jaxpr, tuple(not o for o in is_out)), args)
+            jaxpr = rewritten(jaxprs.dce(jaxpr, is_out, effects=False))
             with Settings.current().lenient().entered():
-                return (_sparse if sparse else _dense)(name, jaxpr, args, moving, order), rest
+                return (_sparse if sparse else _dense)(name, jaxpr, args, active, order), rest
 
         key = name, order, sparse, count, results
         found, rest = run_compiled(key, compute, point.jaxpr, point.leaves)
@@ -115,10 +115,10 @@ def _operator(
 
 
 def _blocks_of(
-    jaxpr: Jaxpr, moving: Mask, order: int
+    jaxpr: Jaxpr, active: Mask, order: int
 ) -> list[tuple[int, tuple[int, ...], Shape, Value]]:
     """Each array of the result: (f's result, the inputs, its shape, its dtype)."""
-    xs = selected(jaxpr.in_avals, moving)
+    xs = selected(jaxpr.in_avals, active)
     return [
         (k, places, out.shape + sum((xs[i].shape for i in places), ()), xs[places[0]].dtype)
         for k, out in enumerate(jaxpr.out_avals)
@@ -126,15 +126,15 @@ def _blocks_of(
     ]
 
 
-def _assembled(jaxpr: Jaxpr, args: Values, moving: Mask, order: int) -> Values:
+def _assembled(jaxpr: Jaxpr, args: Values, active: Mask, order: int) -> Values:
     """It is traced by itself, so that a failure leaves nothing in the caller's trace."""
     from jax.experimental.sparse import BCOO  # slow to import
 
-    shapes = [aval.shape for aval in selected(jaxpr.in_avals, moving)]
+    shapes = [aval.shape for aval in selected(jaxpr.in_avals, active)]
 
     def assemble(*args: Value) -> Values:
-        parts, found = tensors.derivatives(jaxpr, list(args), moving, order), []
-        for k, places, shape, dtype in _blocks_of(jaxpr, moving, order):
+        parts, found = tensors.derivatives(jaxpr, list(args), active, order), []
+        for k, places, shape, dtype in _blocks_of(jaxpr, active, order):
             some = [part for part in parts[k] if tuple(x.place for x in part.inputs) == places]
             data, indices, is_unique = jnp.zeros(0), jnp.zeros((0, len(shape)), np.int32), True
             if some:
@@ -146,14 +146,14 @@ def _assembled(jaxpr: Jaxpr, args: Values, moving: Mask, order: int) -> Values:
         return found
 
     traced, structure = jax.make_jaxpr(assemble, return_shape=True)(*jaxpr.in_avals)
-    outs = jaxprs.evaluate(jaxprs.prune(traced), args)
+    outs = jaxprs.evaluate(jaxprs.dce(traced), args)
     return jax.tree.unflatten(jax.tree.structure(structure), outs)
 
 
-def _dense(name: str, jaxpr: Jaxpr, args: Values, moving: Mask, order: int) -> Values:
-    size = sum(math.prod(shape) for _, _, shape, _ in _blocks_of(jaxpr, moving, order))
+def _dense(name: str, jaxpr: Jaxpr, args: Values, active: Mask, order: int) -> Values:
+    size = sum(math.prod(shape) for _, _, shape, _ in _blocks_of(jaxpr, active, order))
     columns, rows = (
-        sum(a.size for a in x) for x in (selected(jaxpr.in_avals, moving), jaxpr.out_avals)
+        sum(a.size for a in x) for x in (selected(jaxpr.in_avals, active), jaxpr.out_avals)
     )
     passes = min(rows, columns) * columns ** (order - 1)
     if isinstance(passes, int) and passes > _FEW:
@@ -162,22 +162,22 @@ def _dense(name: str, jaxpr: Jaxpr, args: Values, moving: Mask, order: int) -> V
                 limits.at_most(max(2 * size, 2**23), passes * blocks.size_of(jaxpr) * order / 2),
                 limits.noting_opaque(),
             ):
-                found = _assembled(jaxpr, args, moving, order)
+                found = _assembled(jaxpr, args, active, order)
             return [
                 jnp.zeros(y.shape, y.dtype).at[*y.indices.T].add(y.data if y.ndim else y.data.sum())
                 for y in found
             ]
         except NotSparse:
             pass
-    return blocks.derivatives(jaxpr, args, moving, order)
+    return blocks.derivatives(jaxpr, args, active, order)
 
 
-def _sparse(name: str, jaxpr: Jaxpr, args: Values, moving: Mask, order: int) -> Values:
+def _sparse(name: str, jaxpr: Jaxpr, args: Values, active: Mask, order: int) -> Values:
     from jax.experimental.sparse import BCOO
 
     try:
         with limits.noting_opaque() as opaque:
-            found = _assembled(jaxpr, args, moving, order)
+            found = _assembled(jaxpr, args, active, order)
     except limits.NoFanIn as error:
         raise ValueError(
             f"{name}: {described(error.after)} adds up entries by traced indices, so it is not "
@@ -185,7 +185,7 @@ def _sparse(name: str, jaxpr: Jaxpr, args: Values, moving: Mask, order: int) -> 
             "indices, or a neighbour array of fixed width that is summed along an axis."
         ) from None
     except NotSparse as error:
-        layout = _blocks_of(jaxpr, moving, order)
+        layout = _blocks_of(jaxpr, active, order)
         entries = sum(math.prod(shape) for _, _, shape, _ in layout)
         if entries * (1 + max(len(shape) for _, _, shape, _ in layout)) > limits.LARGEST:
             lines = (described(eqn) for eqn in (error.at, error.after) if eqn)
@@ -197,7 +197,7 @@ def _sparse(name: str, jaxpr: Jaxpr, args: Values, moving: Mask, order: int) -> 
                 "their indices. Take that term out of f, and multiply by it with jax.jvp."
             ) from None
         opaque = [error.at or error.after]
-        dense = blocks.derivatives(jaxpr, args, moving, order)
+        dense = blocks.derivatives(jaxpr, args, active, order)
         every = lambda y: jnp.indices(y.shape, np.int32).reshape(y.ndim, y.size).T
         found = [BCOO((y.ravel(), every(y)), shape=y.shape, unique_indices=True) for y in dense]
     for where in dict.fromkeys(described(eqn) for eqn in opaque if eqn):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from prim.graph.places import numpy_for, raveled, unraveled
+from prim.graph.index_maps import numpy_for, raveled, unraveled
 from prim.graph.types import Array, Eqn, Shape, Value
 from prim.sparse import limits
 from prim.sparse.indices import Index, added_up, are_equal, distinct, is_known, take

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from prim.graph import compat, jaxprs, merging, tracing
-from prim.graph.places import grid, numpy_for, unraveled
+from prim.graph import compat, cse, jaxprs, tracing
+from prim.graph.index_maps import grid, numpy_for, unraveled
 from prim.graph.types import Array, Eqn, Jaxpr, Mask, Shape, Value, Values, Var
 from prim.graph.values import selected
 from prim.sparse import assembly, limits, lowering
@@ -20,24 +20,24 @@ from prim.sparse.parts import Input, Part, by_entries, joined, merged, seed
 _WIDEST = 4  # entries in a block of inputs
 
 
-def derivatives(jaxpr: Jaxpr, args: Values, moving: Mask, order: int) -> list[list[Part]]:
+def derivatives(jaxpr: Jaxpr, args: Values, active: Mask, order: int) -> list[list[Part]]:
     """For each result, the parts of its derivative of this order in the moving inputs."""
-    jaxpr, args = _in_blocks(merging.merged(lowering.straight(jaxpr, moving)), args, moving)
+    jaxpr, args = _in_blocks(cse.cse(lowering.straight(jaxpr, active)), args, active)
     seeds = []
-    for place, aval in enumerate(selected(jaxpr.in_avals, moving)):
+    for place, aval in enumerate(selected(jaxpr.in_avals, active)):
         width = aval.shape[-1] if _has_blocks(aval.shape) else 1
         seeds.append(seed(Input(place, aval.size // width, width), aval.shape, aval.dtype))
-    return _of_order(jaxpr, args, moving, seeds, order)
+    return _of_order(jaxpr, args, active, seeds, order)
 
 
 def _has_blocks(shape: Shape) -> bool:
     return len(shape) > 1 and 0 < shape[-1] <= _WIDEST < math.prod(shape[:-1])
 
 
-def _in_blocks(jaxpr: Jaxpr, args: Values, moving: Mask) -> tuple[Jaxpr, Values]:
+def _in_blocks(jaxpr: Jaxpr, args: Values, active: Mask) -> tuple[Jaxpr, Values]:
     """An input that is only ever reshaped, as SciPy's flat vectors are, is taken in that shape."""
     views: dict[Var, Eqn] = {}
-    for var in selected(jaxpr.invars, moving):
+    for var in selected(jaxpr.invars, active):
         uses = [eqn for eqn in jaxpr.eqns if any(atom is var for atom in eqn.invars)]
         is_view = len(uses) == 1 and uses[0].primitive is lax.reshape_p
         if (
@@ -57,16 +57,16 @@ def _in_blocks(jaxpr: Jaxpr, args: Values, moving: Mask) -> tuple[Jaxpr, Values]
 
 
 def _of_order(
-    jaxpr: Jaxpr, args: Values, moving: Mask, seeds: list[Part], order: int
+    jaxpr: Jaxpr, args: Values, active: Mask, seeds: list[Part], order: int
 ) -> list[list[Part]]:
     if order == 1:
-        linear = lowering.linearized(jaxpr, moving, lambda _: False)
+        linear = lowering.linearized(jaxpr, active, lambda _: False)
         run = Linear(linear, args + [Jacobian([part]) for part in seeds])
         return list(map(run.jacobian, linear.outvars))
     if order == 2 and all(aval.size == 1 for aval in jaxpr.out_avals):
         count = len(jaxpr.outvars)
-        alone = (jaxprs.prune(jaxpr, tuple(i == k for i in range(count))) for k in range(count))
-        found = (assembly.hessian(one, args, moving, seeds) for one in alone)
+        alone = (jaxprs.dce(jaxpr, tuple(i == k for i in range(count))) for k in range(count))
+        found = (assembly.hessian(one, args, active, seeds) for one in alone)
         lifted = lambda p, shape: replace(
             p,
             shape=shape,
@@ -81,17 +81,17 @@ def _of_order(
     lower: list[tuple[int, Part]] = []
 
     def data_and_indices(*xs: Value) -> Values:
-        results = _of_order(jaxpr, list(xs), moving, seeds, order - 1)
+        results = _of_order(jaxpr, list(xs), active, seeds, order - 1)
         lower.extend((k, part) for k, parts in enumerate(results) for part in parts)
         indices = [index for _, part in lower for index in part.indices if not is_known(index)]
         return [part.data for _, part in lower] + indices
 
     both = tracing.trace(data_and_indices, jaxpr.in_avals).jaxpr
     is_data = tuple(i < len(lower) for i in range(len(both.outvars)))
-    traced = iter(jaxprs.evaluate(jaxprs.prune(both, tuple(not d for d in is_data)), args))
-    data = lowering.straight(jaxprs.prune(both, is_data), moving)
+    traced = iter(jaxprs.evaluate(jaxprs.dce(both, tuple(not d for d in is_data)), args))
+    data = lowering.straight(jaxprs.dce(both, is_data), active)
     raised: list[list[Part]] = [[] for _ in jaxpr.outvars]
-    for (k, part), slopes in zip(lower, _of_order(data, args, moving, seeds, 1)):
+    for (k, part), slopes in zip(lower, _of_order(data, args, active, seeds, 1)):
         indices = [index if is_known(index) else next(traced) for index in part.indices]
         raised[k] += [_raised(part, indices, slope) for slope in slopes]
     lower.clear()

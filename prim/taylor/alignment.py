@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 import numpy as np
 
-from prim.graph import places
+from prim.graph import index_maps
+from prim.graph.batch_axes import common_axes
 from prim.graph.bodies import form_of
 from prim.graph.constants import Constants
 from prim.graph.dataflow import is_inexact
 from prim.graph.equations import traits_of
 from prim.graph.linearity import data_places
-from prim.graph.ties import common_axes
 from prim.graph.traits import Layout
 from prim.graph.types import Eqn, Values
 from prim.graph.values import selected
@@ -79,5 +79,5 @@ def _moved(eqn: Eqn, xs: Values, count: int, constants: Constants) -> Aligned:
     size = max(len(x.slots) for x in xs if isinstance(x, Jet) and x.slots is not None)
     xs = [_slots.padded(x, size, count) if isinstance(x, Jet) else x for x in xs]
     given = [x.slots if isinstance(x, Jet) else None for x in xs]
-    outs = places.moved(eqn, given, constants.value, count)
+    outs = index_maps.moved(eqn, given, constants.value, count)
     return xs, [_slots.tidied(np.broadcast_to(s, (size, *s.shape[1:])), count) for s in outs]

@@ -20,7 +20,7 @@ _ROWS = 128  # in a chunk
 def in_chunks(jaxpr: Jaxpr) -> Jaxpr:
     if jax.default_backend() != "cpu" or jax.device_count() > 1:  # the rows may be sharded
         return jaxpr
-    opened = walker.opened(jaxpr, is_plain)
+    opened = walker.inline(jaxpr, is_plain)
     if not any(map(_chunks, opened.eqns)):
         return jaxpr
     apply = lambda eqn, xs: _chunked(eqn, *xs) if _chunks(eqn) else jaxprs.bind(eqn, xs)

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from prim.graph import jaxprs, places, tracing
+from prim.graph import index_maps, jaxprs, tracing
 from prim.graph.axes import factors_of
+from prim.graph.batch_axes import batch_axes_of, is_entrywise
 from prim.graph.bodies import form_of
 from prim.graph.dataflow import among, dependents, shape_of
-from prim.graph.surroundings import Surroundings
-from prim.graph.ties import is_entrywise, ties_of
+from prim.graph.environment import Environment
 from prim.graph.traits import Layout, primitive_traits
 from prim.graph.types import Array, Atom, Eqn, Jaxpr, Mask, Values, Var
 from prim.graph.values import add_all
@@ -36,44 +36,44 @@ class _Part(NamedTuple):
 
 def distributed(jaxpr: Jaxpr, inputs: Mask) -> Jaxpr:
     """`inputs` are those that move."""
-    moving, repeated = dependents(jaxpr, inputs), _repeated_axes(jaxpr)
-    makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+    active, repeated = dependents(jaxpr, inputs), _repeated_axes(jaxpr)
+    producers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
 
     def is_layer(eqn: Eqn) -> bool:
         """Whether it is a product of something that moves and a matrix that does not."""
-        if eqn.primitive is not lax.dot_general_p or sum(among(eqn.invars, moving)) != 1:
+        if eqn.primitive is not lax.dot_general_p or sum(among(eqn.invars, active)) != 1:
             return False
-        i = among(eqn.invars, moving).index(True)
+        i = among(eqn.invars, active).index(True)
         x, side = eqn.invars[i], factors_of(eqn)[i]
         is_wide = eqn.outvars[0].aval.dtype.itemsize >= 4  # each part is rounded
         if len(side.contracted) != 1 or not is_wide or not x.aval.size:
             return False
-        return bool(repeated[x] & set(side.free) or _joint(x, side.contracted[0], makers))
+        return bool(repeated[x] & set(side.free) or _joint(x, side.contracted[0], producers))
 
-    def parts(atom: Atom, axis: int, around: Surroundings) -> list[_Part]:
-        if not _joint(atom, axis, makers):
-            (moves,) = among([atom], moving)
+    def parts(atom: Atom, axis: int, around: Environment) -> list[_Part]:
+        if not _joint(atom, axis, producers):
+            (moves,) = among([atom], active)
             return [_Part(around.read(atom), _repeated_in(atom, repeated), moves)]
-        eqn = makers[atom]
+        eqn = producers[atom]
         if eqn.primitive is lax.concatenate_p:
             return [part for x in eqn.invars for part in parts(x, axis, around)]
-        ties = dict(ties_of(eqn)[0][0])
+        batch_axes = dict(batch_axes_of(eqn)[0][0])
         return [
             _Part(
-                jaxprs.bind(_resized(eqn, axis, array.shape[ties[axis]]), [array])[0],
-                repeated[atom] | {b for b, a in ties.items() if a in same},
+                jaxprs.bind(_resized(eqn, axis, array.shape[batch_axes[axis]]), [array])[0],
+                repeated[atom] | {b for b, a in batch_axes.items() if a in same},
                 moves,
             )
-            for array, same, moves in parts(eqn.invars[0], ties[axis], around)
+            for array, same, moves in parts(eqn.invars[0], batch_axes[axis], around)
         ]
 
     def run(*args: Array) -> Values:
-        around = Surroundings(jaxpr, args)
+        around = Environment(jaxpr, args)
 
         def apply(eqn: Eqn, xs: Values) -> Values:
             if eqn not in layers:
                 return jaxprs.bind(eqn, xs)
-            i = among(eqn.invars, moving).index(True)
+            i = among(eqn.invars, active).index(True)
             found = parts(eqn.invars[i], factors_of(eqn)[i].contracted[0], around)
             return [_by_parts(eqn, i, found, xs[1 - i])]
 
@@ -86,13 +86,13 @@ def distributed(jaxpr: Jaxpr, inputs: Mask) -> Jaxpr:
 _REARRANGING = (lax.transpose_p, lax.reshape_p, lax.broadcast_in_dim_p, lax.convert_element_type_p)
 
 
-def _joint(atom: Atom, axis: int, makers: dict[Var, Eqn]) -> bool:
+def _joint(atom: Atom, axis: int, producers: dict[Var, Eqn]) -> bool:
     """Whether it was concatenated along that axis, and only rearranged since."""
-    eqn = makers.get(atom) if isinstance(atom, Var) else None
+    eqn = producers.get(atom) if isinstance(atom, Var) else None
     if eqn is None or eqn.primitive not in _REARRANGING:
         return bool(eqn and eqn.primitive is lax.concatenate_p and eqn.params["dimension"] == axis)
-    ties = dict(ties_of(eqn)[0].get(0, ())) if len(eqn.invars) == 1 else {}
-    return axis in ties and _joint(eqn.invars[0], ties[axis], makers)
+    batch_axes = dict(batch_axes_of(eqn)[0].get(0, ())) if len(eqn.invars) == 1 else {}
+    return axis in batch_axes and _joint(eqn.invars[0], batch_axes[axis], producers)
 
 
 def _resized(eqn: Eqn, axis: int, size: int) -> Eqn:
@@ -119,7 +119,7 @@ def _repeated_axes(jaxpr: Jaxpr) -> dict[Var, Axes]:
             for x in eqn.invars
         ]
         if primitive_traits(eqn).layout is Layout.MOVES and len(eqn.invars) == 1:
-            at = places.origins(eqn, 0, lambda _: None).coordinates
+            at = index_maps.origins(eqn, 0, lambda _: None).coordinates
             used = {b for a in varying[0] for b, n in enumerate(np.shape(at[a])) if n != 1}
         elif form_of(eqn) is None and is_entrywise(eqn):
             used = {a for axes in varying for a in axes}

@@ -18,7 +18,7 @@ from prim.graph.compat import Settings
 from prim.graph.equations import name_of
 from prim.graph.types import Array, Jaxpr, Value, Values
 from prim.graph.values import add_all
-from prim.rewriting.rewriter import rewritten
+from prim.rewriting.transform import rewritten
 from prim.taylor import directions as stencils
 from prim.taylor import slots
 from prim.taylor.directions import Direction, Stencil

@@ -13,11 +13,11 @@ from jax.extend import source_info_util
 
 from prim.core.series import Line, Series, Tangents, has_pole, is_control, opens
 from prim.graph import autodiff, bodies, jaxprs, walker
+from prim.graph.batch_axes import is_entrywise
 from prim.graph.bodies import form_of
 from prim.graph.constants import Constants
 from prim.graph.dataflow import among, dependents, shape_of, uses_references
 from prim.graph.equations import calculus_of, is_regular, scope_for_derivatives, traits_of
-from prim.graph.ties import is_entrywise
 from prim.graph.traits import Calculus, Form
 from prim.graph.types import Eqn, Jaxpr, Value, Values, Var
 from prim.graph.values import add_all
@@ -56,8 +56,8 @@ class Interpreter:
     def run(self, jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
         """The results, as jets or as arrays."""
         if self.space.order > 4:
-            jaxpr = with_trees(walker.inline(jaxpr, opens))
-        jaxpr = walker.opened(jaxpr, opens)
+            jaxpr = with_trees(walker.splice(jaxpr, opens))
+        jaxpr = walker.inline(jaxpr, opens)
         if self.space.is_stacked:
             jaxpr = distributed(jaxpr, tuple(isinstance(x, Jet) for x in args))
         scope = _Scope(self, Constants(jaxpr))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from prim.graph.places import numpy_for
+from prim.graph.index_maps import numpy_for
 from prim.graph.types import Value
 from prim.graph.values import add_all, compact, masked
 

@@ -13,7 +13,7 @@ from prim.core.arguments import Argnums, Point
 from prim.core.errors import describe
 from prim.core.signature import as_array
 from prim.graph.dataflow import is_inexact
-from prim.graph.places import numpy_for
+from prim.graph.index_maps import numpy_for
 from prim.graph.types import Value
 
 Function = Callable[..., Any]

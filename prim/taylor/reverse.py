@@ -27,7 +27,7 @@ def by_nested_grad(space: Space, jaxpr: Jaxpr, args: Values, wanted: int) -> Val
 
     def series(i: int, part: Callable[[Array], Array]) -> list[Array]:
         """For each order, a row of coefficients for each direction."""
-        body = jaxprs.prune(jaxpr, tuple(j == i for j in range(len(outs))), effects=False)
+        body = jaxprs.dce(jaxpr, tuple(j == i for j in range(len(outs))), effects=False)
 
         def one(place: Array) -> Values:
             direction, entry = jnp.divmod(place, outs[i].size)

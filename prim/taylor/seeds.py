@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from prim.graph import compat
-from prim.graph.places import narrowest, numpy_for
+from prim.graph.index_maps import narrowest, numpy_for
 from prim.graph.types import Array, Value, Values
 from prim.taylor import slots as _slots
 from prim.taylor.jet import Space, jet_or_array

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from prim.graph.places import narrowest
+from prim.graph.index_maps import narrowest
 from prim.graph.types import Array, Shape, Value
 from prim.graph.values import add_all
 from prim.taylor.jet import Jet, Space

@@ -11,7 +11,7 @@ from prim.graph.types import Array, Eqn, Jaxpr, Values
 
 
 def with_trees(jaxpr: Jaxpr) -> Jaxpr:
-    jaxpr = walker.inline(jaxpr, lambda eqn: our_op(eqn) in ("prod", "cumprod"))
+    jaxpr = walker.splice(jaxpr, lambda eqn: our_op(eqn) in ("prod", "cumprod"))
     if not any(map(_is_product, jaxpr.eqns)):
         return jaxpr
     run = lambda *xs: jaxprs.evaluate(jaxpr, xs, jaxprs.keeping_sources(_apply))

@@ -11,10 +11,10 @@ from jax.extend.core import Primitive
 from primitives import NAMES, SHAPE, equations, example
 
 import prim
-from prim.graph import autodiff, dependence, jaxprs, places, traits
+from prim.graph import autodiff, dependence, index_maps, jaxprs, traits
+from prim.graph.batch_axes import batch_axes_of
+from prim.graph.environment import Environment
 from prim.graph.linearity import data_places
-from prim.graph.surroundings import Surroundings
-from prim.graph.ties import ties_of
 from prim.graph.traits import Calculus, Layout
 
 X = np.random.default_rng(0).uniform(0.2, 0.8, SHAPE).astype(np.float32)
@@ -65,14 +65,14 @@ def test_what_the_table_says_of_dependence_and_linearity(name):
 
     @jax.jit
     def measure(x):
-        read = Surroundings(jaxpr, [x]).compute
+        read = Environment(jaxpr, [x]).compute
         xs, outs = list(map(read, eqn.invars)), list(map(jnp.asarray, chosen))
         needed = [dependence.needed(eqn, i, outs, read) for i in moving]
         return [slopes(eqn, xs, i) for i in moving], needed, xs, jaxprs.bind(eqn, xs)
 
     jacobians, needed, xs, ys = jax.tree.map(np.asarray, measure(X))
     for i, of_results, entries in zip(moving, jacobians, needed):
-        for jacobian, sources, out in zip(of_results, ties_of(eqn), chosen):
+        for jacobian, sources, out in zip(of_results, batch_axes_of(eqn), chosen):
             if jacobian is not None and jacobian.any():
                 assert entries[jacobian[out].any(0)].all()
                 at = np.nonzero(jacobian)
@@ -84,11 +84,11 @@ def test_what_the_table_says_of_dependence_and_linearity(name):
         for result, y in enumerate(ys):
             rebuilt = np.full(y.shape, 0.5, y.dtype)
             for i in data_places(eqn):
-                coordinates, valid = places.origins(eqn, i, read, result)
+                coordinates, valid = index_maps.origins(eqn, i, read, result)
                 rebuilt = np.where(valid, xs[i][tuple(coordinates)], rebuilt)
             np.testing.assert_array_equal(rebuilt, y)
     if name == "scatter-add":
-        rebuilt, (coordinates, _) = xs[0].copy(), places.targets(eqn, read)
+        rebuilt, (coordinates, _) = xs[0].copy(), index_maps.targets(eqn, read)
         np.add.at(rebuilt, tuple(coordinates), xs[2])
         np.testing.assert_allclose(rebuilt, ys[0])
 

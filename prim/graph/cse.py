@@ -11,7 +11,7 @@ from prim.graph.traits import Calculus
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Var
 
 
-def merged(jaxpr: Jaxpr) -> Jaxpr:
+def cse(jaxpr: Jaxpr) -> Jaxpr:
     names: dict[Var, Var] = {}
     seen: dict[Hashable, Eqn] = {}
     rename = lambda atoms: [a if isinstance(a, Literal) else names.get(a, a) for a in atoms]

@@ -10,17 +10,17 @@ from prim.graph import compat, jaxprs, library, walker
 from prim.graph.bodies import is_plain
 from prim.graph.calls import call_of
 from prim.graph.compat import Settings
-from prim.graph.dataflow import smooth_variables
-from prim.graph.surroundings import Surroundings
+from prim.graph.dataflow import active_variables
+from prim.graph.environment import Environment
 from prim.graph.types import Eqn, Jaxpr, Value, Values
 from prim.rewriting import equivalents, identities
+from prim.rewriting.eigenvalues import with_traces
+from prim.rewriting.limits.search import with_series
+from prim.rewriting.masking.constant_masks import mask_locally_constant
+from prim.rewriting.masking.gate import mask_unused
+from prim.rewriting.masking.regions import is_region
 from prim.rewriting.overflow import Overflows
-from prim.rewriting.plateaus import with_plateaus
-from prim.rewriting.regions import is_region
-from prim.rewriting.removable import with_series
-from prim.rewriting.shields import shielded
-from prim.rewriting.spectra import with_traces
-from prim.rewriting.stand_in import standing_in
+from prim.rewriting.straight_through import straight_through
 
 # The name scope of a rewritten function's equations, by which `explain` knows them.
 SCOPE = "prim.rewrite"
@@ -39,7 +39,7 @@ def rewritten(jaxpr: Jaxpr) -> Jaxpr:
     body, tracers = jaxprs.without_tracers(jaxpr)
     with Settings.current().lenient().entered():
         substituted = jax.make_jaxpr(lambda *xs: _substitute(body, xs))(*body.in_avals)
-        body = shielded(with_plateaus(substituted))
+        body = mask_unused(mask_locally_constant(substituted))
     constants = dict(zip([*body.constvars, *body.invars], [*body.consts, *tracers]))
     return compat.build_jaxpr(
         jaxpr, constants, body.invars[len(tracers) :], body.outvars, body.eqns
@@ -51,13 +51,13 @@ def _run_rewritten(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
 
 
 def _substitute(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
-    jaxpr = with_traces(walker.opened(jaxpr, _opens), rewritten)
-    jaxpr = walker.opened(with_series(jaxpr), _opens)
-    smooth, around = smooth_variables(jaxpr, (True,) * len(args)), Surroundings(jaxpr, args)
-    overflows = Overflows(jaxpr, around, smooth)
+    jaxpr = with_traces(walker.inline(jaxpr, _opens), rewritten)
+    jaxpr = walker.inline(with_series(jaxpr), _opens)
+    active, around = active_variables(jaxpr, (True,) * len(args)), Environment(jaxpr, args)
+    overflows = Overflows(jaxpr, around, active)
 
     def replace(eqn: Eqn, xs: Values) -> Values:
-        if smooth.isdisjoint(eqn.outvars):
+        if active.isdisjoint(eqn.outvars):
             return jaxprs.bind(eqn, xs)
         if isinstance(call := call_of(eqn), Recomputed):
             return Recomputed(rewritten(call.body()), call.settings)(*xs)
@@ -70,7 +70,7 @@ def _substitute(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
                 return [better]
         if better is None:  # a region is shielded together with what is around it
             return walker.descend(eqn, xs, _substitute if is_region(eqn) else _run_rewritten)
-        return [standing_in(better, *jaxprs.bind(eqn, lax.stop_gradient(xs)))]
+        return [straight_through(better, *jaxprs.bind(eqn, lax.stop_gradient(xs)))]
 
     with jax.named_scope(SCOPE):
         return around.run(jaxpr, jaxprs.keeping_sources(replace))

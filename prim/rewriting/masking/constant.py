@@ -19,7 +19,9 @@ from prim.graph.bodies import bodies_of, form_of, is_plain, once_for_each_body
 from prim.graph.bounds import Bounds
 from prim.graph.calls import call_of
 from prim.graph.constants import Constants
-from prim.graph.dataflow import among, is_copy, is_inexact, smooth_variables, variables
+from prim.graph.cse import cse
+from prim.graph.dataflow import active_variables, among, is_copy, is_inexact, variables
+from prim.graph.environment import Environment
 from prim.graph.equations import (
     has_constant_slopes,
     is_regular,
@@ -28,13 +30,11 @@ from prim.graph.equations import (
     reaches_outside,
     traits_of,
 )
-from prim.graph.merging import merged
 from prim.graph.sameness import Sameness
-from prim.graph.surroundings import Surroundings
 from prim.graph.traits import Form, Layout, Selects, Singular
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Mask, Value, Var
-from prim.rewriting.regions import is_region
-from prim.rewriting.stand_in import is_choice
+from prim.rewriting.masking.regions import is_region
+from prim.rewriting.straight_through import is_choice
 
 
 class Held(Flag):
@@ -119,10 +119,10 @@ class Constancy:
         wanted: the variables whose constant entries are needed, once `want` has been called.
     """
 
-    def __init__(self, jaxpr: Jaxpr, smooth: Mask, given: Sequence[Held] | None = None) -> None:
-        self.jaxpr = jaxpr = merged(walker.opened(jaxpr, lambda e: is_plain(e) and not call_of(e)))
-        self.smooth, self._bounds = smooth_variables(jaxpr, smooth), Bounds(jaxpr)
-        self._around = Surroundings(jaxpr, [None] * len(jaxpr.invars))
+    def __init__(self, jaxpr: Jaxpr, active: Mask, given: Sequence[Held] | None = None) -> None:
+        self.jaxpr = jaxpr = cse(walker.inline(jaxpr, lambda e: is_plain(e) and not call_of(e)))
+        self.active, self._bounds = active_variables(jaxpr, active), Bounds(jaxpr)
+        self._around = Environment(jaxpr, [None] * len(jaxpr.invars))
         self._constants = Constants(jaxpr)
         self.inner: dict[Eqn, list[Constancy]] = {}
         self.same: dict[Eqn, Sameness] = {}
@@ -142,7 +142,7 @@ class Constancy:
             return _in_constant(atom.val)
         if atom not in self._held:
             self._held[atom] = _in_constant(self._raw[atom])
-        return self._held[atom] or (Held.NONE if atom in self.smooth else Held.FINITE)
+        return self._held[atom] or (Held.NONE if atom in self.active else Held.FINITE)
 
     def want(self, outputs: Mask) -> bool:
         """Take note of the outputs that are asked about. Returns whether it has hazards."""
@@ -165,7 +165,7 @@ class Constancy:
 
     def _of_results(self, eqn: Eqn) -> list[Held]:
         xs, count, row = list(map(self.held, eqn.invars)), len(eqn.outvars), traits_of(eqn)
-        if self.smooth.isdisjoint(eqn.outvars):
+        if self.active.isdisjoint(eqn.outvars):
             return [self._of_a_constant(eqn, xs)] * count
         if is_region(eqn) or only_selects(eqn):
             return self._of_bodies(eqn, xs)
@@ -174,7 +174,7 @@ class Constancy:
             return [Held.NONE] * count
         held = self._of_a_result(eqn, xs)
         is_difference = eqn.primitive is lax.sub_p or our_op(eqn) == "subtract"
-        if is_difference and (same := Sameness(eqn, self._around, self.smooth, self._constants)):
+        if is_difference and (same := Sameness(eqn, self._around, self.active, self._constants)):
             self.same[eqn], held = same, held | Held.ZERO
         if held and reaches_outside(eqn):
             return [Held.NONE] * count
@@ -191,7 +191,7 @@ class Constancy:
         """Only an infinity that is written out counts. A value that is merely frozen is no mask."""
         is_frozen = any(among(eqn.invars, self._frozen))
         if is_frozen or (
-            eqn.primitive is lax.stop_gradient_p and any(among(eqn.invars, self.smooth))
+            eqn.primitive is lax.stop_gradient_p and any(among(eqn.invars, self.active))
         ):
             self._frozen.update(var for var in eqn.outvars if is_inexact(var.aval))
             if not self._frozen.isdisjoint(eqn.outvars):
@@ -203,7 +203,7 @@ class Constancy:
     def _of_a_result(self, eqn: Eqn, xs: list[Held]) -> Held:
         row, primitive = traits_of(eqn), eqn.primitive
         if is_choice(eqn):  # its cases are two ways to the same value
-            return xs[2] or xs[1] if all(among(eqn.invars[1:], self.smooth)) else xs[2]
+            return xs[2] or xs[1] if all(among(eqn.invars[1:], self.active)) else xs[2]
         if our_op(eqn) == "_with_value":
             return xs[0]
         if row.selects is Selects.POSITIVE:
@@ -240,8 +240,8 @@ class Constancy:
         if traits_of(eqn).is_exponential or traits_of(eqn).singular is Singular.NO_LOGITS:
             return Held.HIGH in _union(xs)
         if eqn.primitive in (lax.mul_p, lax.div_p):
-            moving = among(eqn.invars, self.smooth)
-            is_infinite = any(x & Held.INFINITE and other for x, other in zip(xs, moving[::-1]))
+            active = among(eqn.invars, self.active)
+            is_infinite = any(x & Held.INFINITE and other for x, other in zip(xs, active[::-1]))
             return is_infinite or self._meets_its_singularity(eqn, xs)
         if has_constant_slopes(eqn):
             return False
@@ -257,17 +257,17 @@ class Constancy:
         if i and xs == [Held.ZERO] * 2:  # 0 / 0 has no value, as in a softmax of no logits
             return False
         x = eqn.invars[i]
-        is_known = x in self._constants or x in self.smooth
+        is_known = x in self._constants or x in self.active
         return Held.ZERO in xs[i] and self._bounds[x][0] <= 0 and (is_known or not i)
 
     def _of_bodies(self, eqn: Eqn, xs: list[Held]) -> list[Held]:
         first = form_of(eqn) is Form.COND
-        smooth, xs = among(eqn.invars, self.smooth)[first:], xs[first:]
+        active, xs = among(eqn.invars, self.active)[first:], xs[first:]
         fixed, carried = compat.scan_arity(eqn) if form_of(eqn) is Form.SCAN else (0, 0)
         carry = slice(fixed, fixed + carried)
-        smooth = (*smooth[:fixed], *[True] * carried, *smooth[carry.stop :])
+        active = (*active[:fixed], *[True] * carried, *active[carry.stop :])
         while True:
-            self.inner[eqn] = plans = [Constancy(body, smooth, xs) for body in bodies_of(eqn)]
+            self.inner[eqn] = plans = [Constancy(body, active, xs) for body in bodies_of(eqn)]
             outs = list(map(_union, zip(*(map(p.held, p.jaxpr.outvars) for p in plans))))
             grown = list(map(operator.or_, xs[carry], outs))
             if grown == xs[carry]:
@@ -280,12 +280,12 @@ class Constancy:
         pending, seen = [(eqn.invars[0], False) for eqn in ends], set()
         while pending:
             atom, is_scaled = key = pending.pop()
-            if not any(among([atom], self.smooth)) or key in seen:
+            if not any(among([atom], self.active)) or key in seen:
                 continue
             seen.add(key)
-            if (eqn := self._around.maker(atom)) is None:
+            if (eqn := self._around.producer(atom)) is None:
                 yield from [atom] * is_scaled
             elif eqn.primitive is lax.div_p:
-                pending.append((eqn.invars[0], is_scaled or among(eqn.invars, self.smooth)[1]))
+                pending.append((eqn.invars[0], is_scaled or among(eqn.invars, self.active)[1]))
             elif eqn.primitive in _AFFINE or is_copy(eqn):
                 pending += [(x, is_scaled) for x in eqn.invars]

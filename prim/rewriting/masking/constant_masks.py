@@ -13,22 +13,22 @@ import numpy as np
 from jax import lax
 
 from prim.graph import bodies, jaxprs, walker
+from prim.graph.batch_axes import BatchAxes, batch_axes_of
 from prim.graph.dataflow import among, is_copy, shape_of, uses_references
-from prim.graph.dependence import Entries, either, moved_on, tied
+from prim.graph.dependence import Entries, along_batch_axes, either, moved_on
 from prim.graph.equations import our_op, traits_of
 from prim.graph.linearity import data_places
-from prim.graph.ties import Ties, ties_of
 from prim.graph.traits import Layout, Selects
 from prim.graph.types import Array, Atom, Eqn, Jaxpr, Literal, Value, Values, Var
-from prim.rewriting.constancy import COMPARISONS, Constancy, Held, absorbs, picks
-from prim.rewriting.regions import is_region
-from prim.rewriting.shields import widened
-from prim.rewriting.stand_in import choose, is_choice
+from prim.rewriting.masking.constant import COMPARISONS, Constancy, Held, absorbs, picks
+from prim.rewriting.masking.gate import widened
+from prim.rewriting.masking.regions import is_region
+from prim.rewriting.straight_through import choose, is_choice
 
 Pair = tuple[Value, Entries]
 
 
-def with_plateaus(jaxpr: Jaxpr) -> Jaxpr:
+def mask_locally_constant(jaxpr: Jaxpr) -> Jaxpr:
     """The same values. A singular equation passes no derivative where its result is constant."""
     if any(map(uses_references, walker.equations(jaxpr))):
         return jaxpr
@@ -71,7 +71,7 @@ def _gate(constant: Entries, x: Array) -> Array:
 
 class _Run:
     def __init__(self, plan: Constancy, args: Sequence[Pair]) -> None:
-        self.plan, self.values = plan, jaxprs.Environment(plan.jaxpr, [x for x, _ in args])
+        self.plan, self.values = plan, jaxprs.Bindings(plan.jaxpr, [x for x, _ in args])
         self.masks: dict[Var, Entries] = {
             var: mask for var, (_, mask) in zip(plan.jaxpr.invars, args) if mask is not None
         }
@@ -86,7 +86,7 @@ class _Run:
     def mask(self, atom: Atom) -> Entries:
         if isinstance(atom, Literal):
             return np.True_
-        return self.masks.get(atom, None if atom in self.plan.smooth else np.True_)
+        return self.masks.get(atom, None if atom in self.plan.active else np.True_)
 
     def _frozen(self, atom: Atom) -> Array:
         return lax.stop_gradient(jnp.asarray(self.values.read(atom)))
@@ -99,21 +99,21 @@ class _Run:
             return self._through(eqn, xs)
         ys = jaxprs.bind(eqn, xs)
         self.values.update(zip(eqn.outvars, ys))
-        if plan.smooth.isdisjoint(eqn.outvars):
+        if plan.active.isdisjoint(eqn.outvars):
             self.masks.update(dict.fromkeys(eqn.outvars, self._steady(eqn)))
             return ys
         masks = self._of_results(eqn)
         self.masks.update(zip(eqn.outvars, masks))
         if eqn not in plan.hazards:
             return ys
-        smooth, is_entrywise = among(eqn.invars, plan.smooth), len(ys) == 1 and _is_entrywise(eqn)
+        active, is_entrywise = among(eqn.invars, plan.active), len(ys) == 1 and _is_entrywise(eqn)
         if is_entrywise and (run := widened(eqn)):  # an operand is gated after it is broadcast
             whole = _whole(masks[0], eqn.outvars[0])
-            ys = run([_gate(whole, x) if s else x for x, s in zip(xs, smooth)])
+            ys = run([_gate(whole, x) if s else x for x, s in zip(xs, active)])
         else:
-            given = zip(eqn.invars, xs, smooth)
+            given = zip(eqn.invars, xs, active)
             ys = jaxprs.bind(eqn, [_gate(self.mask(a), x) if s else x for a, x, s in given])
-        return [_gate(m, y) if v in plan.smooth else y for v, m, y in zip(eqn.outvars, masks, ys)]
+        return [_gate(m, y) if v in plan.active else y for v, m, y in zip(eqn.outvars, masks, ys)]
 
     def _through(self, eqn: Eqn, xs: Values) -> Values:
         plans = dict(zip((body.jaxpr for body in bodies.bodies_of(eqn)), self.plan.inner[eqn]))
@@ -131,10 +131,10 @@ class _Run:
     def _steady(self, eqn: Eqn) -> Entries:
         """A predicate has no derivative, but is not constant where it is about to change."""
         masks = list(map(self.mask, eqn.invars))
-        if eqn.primitive in (*COMPARISONS, lax.sign_p) and any(among(eqn.invars, self.plan.smooth)):
+        if eqn.primitive in (*COMPARISONS, lax.sign_p) and any(among(eqn.invars, self.plan.active)):
             a, b = [*map(self._frozen, eqn.invars), 0][:2]
             return either([a != b, _all(masks)])
-        if all(mask is np.True_ for mask in masks) or any(among(eqn.invars, self.plan.smooth)):
+        if all(mask is np.True_ for mask in masks) or any(among(eqn.invars, self.plan.active)):
             return np.True_
         if eqn.primitive in (lax.and_p, lax.or_p) and eqn.outvars[0].aval.dtype == bool:
             is_or = eqn.primitive is lax.or_p  # one operand may settle it
@@ -152,7 +152,7 @@ class _Run:
             return [either([_all(masks), self._settled(eqn, masks)])] * len(eqn.outvars)
         if eqn.primitive is lax.reduce_sum_p and jnp.ndim(masks[0]):
             return [masks[0].all(eqn.params["axes"])]
-        moving = [
+        active = [
             _whole(np.True_ if mask is None else ~mask, atom) if atom_moves else None
             for mask, atom, atom_moves in zip(masks, eqn.invars, (m is not np.True_ for m in masks))
         ]
@@ -160,27 +160,27 @@ class _Run:
             new = set(range(len(eqn.params["shape"]))) - set(eqn.params["broadcast_dimensions"])
             return [jnp.expand_dims(masks[0], tuple(new)) if jnp.ndim(masks[0]) else masks[0]]
         if row.layout is Layout.MOVES:
-            return [~out for out in moved_on(eqn, moving, self._frozen)]
+            return [~out for out in moved_on(eqn, active, self._frozen)]
         if row.layout is Layout.WRITES:
-            return [~_written(eqn, moving, self._frozen(eqn.invars[1]))]
+            return [~_written(eqn, active, self._frozen(eqn.invars[1]))]
         if row.layout is Layout.RUNNING:
-            chosen = jnp.asarray(moving[0], np.int8)
+            chosen = jnp.asarray(active[0], np.int8)
             return [lax.cummax(chosen, eqn.params["axis"], eqn.params["reverse"]) == 0]
-        reached = lambda entries, ties, var: tied(
-            entries, Ties(t[::-1] for t in ties), shape_of(var)
+        reached = lambda entries, batch_axes, var: along_batch_axes(
+            entries, BatchAxes(t[::-1] for t in batch_axes), shape_of(var)
         )
         outs = [
             _all(
                 [
-                    ~reached(moving[i], ties, var)
-                    for i, ties in sources.items()
-                    if moving[i] is not None
+                    ~reached(active[i], batch_axes, var)
+                    for i, batch_axes in sources.items()
+                    if active[i] is not None
                 ]
             )
-            for var, sources in zip(eqn.outvars, ties_of(eqn))
+            for var, sources in zip(eqn.outvars, batch_axes_of(eqn))
         ]
         if eqn.primitive is lax.dot_general_p:  # a row of constant zeros
-            (out,), (sources,) = eqn.outvars, ties_of(eqn)
+            (out,), (sources,) = eqn.outvars, batch_axes_of(eqn)
             for i, atom in enumerate(eqn.invars):
                 if Held.ZERO in self.plan.held(atom) and masks[i] is not None:
                     outs[0] |= ~reached(~(masks[i] & (self._frozen(atom) == 0)), sources[i], out)
@@ -218,14 +218,14 @@ def _is_entrywise(eqn: Eqn) -> bool:
     return traits_of(eqn).layout is Layout.ENTRYWISE
 
 
-def _written(eqn: Eqn, moving: list[Entries], indices: Array) -> Array:
+def _written(eqn: Eqn, active: list[Entries], indices: Array) -> Array:
     """The entries of a write's result that a moving entry goes to."""
     x, updates = (
         jnp.zeros(shape_of(eqn.invars[i]), np.int8)
-        if moving[i] is None
-        else moving[i].astype(np.int8)
+        if active[i] is None
+        else active[i].astype(np.int8)
         for i in data_places(eqn)
     )
-    is_set = eqn.primitive is lax.scatter_p and moving[0] is not None
+    is_set = eqn.primitive is lax.scatter_p and active[0] is not None
     write = lax.scatter if is_set else lax.scatter_max
     return write(x, indices, updates, eqn.params["dimension_numbers"], mode=eqn.params["mode"]) > 0

@@ -12,19 +12,19 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
-from prim.graph import compat, places, walker
+from prim.graph import compat, index_maps, walker
+from prim.graph.batch_axes import batch_axes_of
 from prim.graph.bodies import bodies_of, form_of, is_plain
 from prim.graph.calls import call_of
 from prim.graph.constants import Constants
-from prim.graph.dataflow import among, smooth_variables
+from prim.graph.dataflow import active_variables, among
 from prim.graph.equations import reaches_outside, traits_of
-from prim.graph.ties import ties_of
 from prim.graph.traits import Form, Layout, Selects, Singular
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Mask, Value, Var
-from prim.rewriting import regions
-from prim.rewriting.coverage import covered
-from prim.rewriting.stand_in import is_choice
-from prim.rewriting.zeros import Zeros
+from prim.rewriting.masking import regions
+from prim.rewriting.masking.coverage import covered
+from prim.rewriting.masking.zeros import Zeros
+from prim.rewriting.straight_through import is_choice
 
 
 class Discard(IntEnum):
@@ -60,12 +60,12 @@ class Discards:
         inner: the plans for its regions of control flow.
     """
 
-    def __init__(self, jaxpr: Jaxpr, smooth: Mask, out_levels: Sequence[Discard]) -> None:
-        self.jaxpr = jaxpr = walker.opened(jaxpr, _opens)
-        self.smooth, self.out_levels = smooth_variables(jaxpr, smooth), out_levels
+    def __init__(self, jaxpr: Jaxpr, active: Mask, out_levels: Sequence[Discard]) -> None:
+        self.jaxpr = jaxpr = walker.inline(jaxpr, _opens)
+        self.active, self.out_levels = active_variables(jaxpr, active), out_levels
         self.uses: dict[Var, list[tuple[Eqn, int]]] = defaultdict(list)
         self.inner: dict[Eqn, Region] = {}
-        self.zeros, self._constants = Zeros(jaxpr, self.smooth), Constants(jaxpr)
+        self.zeros, self._constants = Zeros(jaxpr, self.active), Constants(jaxpr)
         is_matrix = lambda eqn: traits_of(eqn).singular is Singular.MATRIX
         self._mixed = {var for eqn in filter(is_matrix, jaxpr.eqns) for var in eqn.outvars}
         self._levels: dict[Var, Discard] = {}
@@ -81,7 +81,7 @@ class Discards:
 
     def _lower(self, atom: Atom, level: Discard) -> bool:
         """Take note of a use. Returns whether a derivative passes through it."""
-        passes = level < Discard.ALL and not isinstance(atom, Literal) and atom in self.smooth
+        passes = level < Discard.ALL and not isinstance(atom, Literal) and atom in self.active
         if passes:
             self._levels[atom] = min(level, self.level_of(atom))
         return passes
@@ -118,14 +118,14 @@ class Discards:
 
     def _levels_of_operands(self, eqn: Eqn) -> list[Discard]:
         if not regions.is_region(eqn):
-            smooth = enumerate(among(eqn.invars, self.smooth))
-            return [self._level_of_use(eqn, i) if s else Discard.ALL for i, s in smooth]
+            active = enumerate(among(eqn.invars, self.active))
+            return [self._level_of_use(eqn, i) if s else Discard.ALL for i, s in active]
         plan = _plan_scan if form_of(eqn) is Form.SCAN else _plan_branches
         outs = [
             Discard.NONE if self._reads_every_step(eqn, j) else self.level_of(var)
             for j, var in enumerate(eqn.outvars)
         ]
-        self.inner[eqn] = plan(eqn, among(eqn.invars, self.smooth), outs)
+        self.inner[eqn] = plan(eqn, among(eqn.invars, self.active), outs)
         return self.inner[eqn].levels
 
     def _reads_every_step(self, eqn: Eqn, j: int) -> bool:
@@ -141,7 +141,7 @@ class Discards:
             return False
         if any(traits_of(e).selects not in (None, Selects.PLACES) for e in walker.equations(body)):
             return False
-        rows = {b for ties in ties_of(eqn)[j].values() for b, _ in ties} - {0}
+        rows = {b for batch_axes in batch_axes_of(eqn)[j].values() for b, _ in batch_axes} - {0}
         last = np.broadcast_to(self._sure[var], var.aval.shape)[0 if eqn.params["reverse"] else -1]
         return bool(last.any(tuple(a for a in range(last.ndim) if a + 1 not in rows)).all())
 
@@ -186,7 +186,7 @@ class Discards:
         if traits_of(eqn).layout is Layout.WRITES and primitive is not lax.scatter_p:
             if i == 0 or eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
                 return False
-            return not self._has_known_indices(eqn) or not places.targets(eqn, read).valid.all()
+            return not self._has_known_indices(eqn) or not index_maps.targets(eqn, read).valid.all()
         results = (r for r, var in enumerate(eqn.outvars) if var in self._levels)
         seen = (covered(eqn, i, r, np.ones((), bool), self._constants) for r in results)
         return not reduce(np.logical_or, seen).all()
@@ -202,19 +202,19 @@ def _of_any_branch(levels: Sequence[Discard]) -> Discard:
     return min(filter(is_partial, levels), default=max(min(levels), unused_by_some))
 
 
-def _plan_branches(eqn: Eqn, smooth: Mask, levels: list[Discard]) -> Region:
+def _plan_branches(eqn: Eqn, active: Mask, levels: list[Discard]) -> Region:
     index = [Discard.ALL] * (form_of(eqn) is Form.COND)
-    plans = [Discards(body, smooth[len(index) :], levels) for body in bodies_of(eqn)]
+    plans = [Discards(body, active[len(index) :], levels) for body in bodies_of(eqn)]
     return Region(plans, index + list(map(_of_any_branch, zip(*map(Discards.in_levels, plans)))))
 
 
-def _plan_scan(eqn: Eqn, smooth: Mask, levels: list[Discard]) -> Region:
+def _plan_scan(eqn: Eqn, active: Mask, levels: list[Discard]) -> Region:
     """What a step carries is used by the next step, as well as after the last."""
     fixed, carried = compat.scan_arity(eqn)
     carry = slice(fixed, fixed + carried)
-    smooth = (*smooth[:fixed], *[True] * carried, *smooth[carry.stop :])
+    active = (*active[:fixed], *[True] * carried, *active[carry.stop :])
     while True:
-        plan = Discards(bodies_of(eqn)[0], smooth, levels)
+        plan = Discards(bodies_of(eqn)[0], active, levels)
         operands = plan.in_levels()
         lowered = [*map(min, operands[carry], levels), *levels[carried:]]
         if lowered == levels:  # a carry that no step reads still needs its masks passed along

@@ -13,16 +13,16 @@ from jax import lax
 
 from prim.graph.bounds import is_square
 from prim.graph.dataflow import among, is_copy
+from prim.graph.environment import Environment
 from prim.graph.equations import traits_of
-from prim.graph.surroundings import Surroundings
 from prim.graph.traits import Selects
 from prim.graph.types import Array, Atom, Value, Var
 from prim.graph.values import add_all
 from prim.rewriting import identities
-from prim.rewriting.germs import Germ, Point, viewed
-from prim.rewriting.laurent import ONE, Applied, Laurent, Monomial, NoSeries, product, raised
-from prim.rewriting.powers import sum_of_powers, without_derivatives
-from prim.rewriting.stand_in import choose, standing_in
+from prim.rewriting.limits.expand import LocalSeries, Point, viewed
+from prim.rewriting.limits.powers import sum_of_powers, without_derivatives
+from prim.rewriting.limits.series import ONE, Applied, Laurent, Monomial, NoSeries, product, raised
+from prim.rewriting.straight_through import choose, straight_through
 
 _TERMS = 32  # of a series with numbers for coefficients
 _MOST_PARTS = 4  # such series to a formula. With more, its coefficients are computed as it runs.
@@ -30,7 +30,7 @@ _MOST_PARTS = 4  # such series to a formula. With more, its coefficients are com
 Sum = Iterable[tuple[Monomial, float]]
 
 
-def smoothness(germ: Germ, point: Point) -> float:
+def smoothness(germ: LocalSeries, point: Point) -> float:
     """The lowest order of derivative that does not exist at the point."""
     right = germ.sides[0]
     if right.lowest < 0 or right.end <= 1 or not (germ.at or point.is_root):
@@ -40,14 +40,14 @@ def smoothness(germ: Germ, point: Point) -> float:
     return min((k for k, _ in _halves(germ)[1].terms), default=math.inf)
 
 
-def _halves(germ: Germ) -> tuple[Laurent, Laurent]:
+def _halves(germ: LocalSeries) -> tuple[Laurent, Laurent]:
     """The smooth terms, and those that are also multiplied by the sign of h."""
     right, left = germ.sides[0], germ.sides[-1]
     turned = left.of((((k, m), -c if k % 2 else c) for (k, m), c in left.terms.items()), left.end)
     return (right + turned) * right.term(0.5), (right - turned) * right.term(0.5)
 
 
-def unit_for(germ: Germ) -> float:
+def unit_for(germ: LocalSeries) -> float:
     """A size of h at which the terms are alike, so that their factors stay in range."""
     sizes = {k: abs(c) for (k, _), c in germ.sides[0].terms.items() if k > 0}
     sizes = sizes if len(sizes) > 1 else {0: 1.0} | sizes
@@ -72,13 +72,13 @@ class Patch:
     """
 
     point: Point
-    germ: Germ
+    germ: LocalSeries
     unit: float
     scale: Monomial
     parts: list[_Part]
     radius: float | None
 
-    def applied(self, y: Array, around: Surroundings, smooth: Container[Var]) -> Array:
+    def applied(self, y: Array, around: Environment, active: Container[Var]) -> Array:
         point, germ, power = self.point, self.germ, 1 + self.point.is_root
         x = self._variable(around)
         v = (viewed(x, germ.view) * self.unit**-power).astype(y.dtype)
@@ -104,12 +104,12 @@ class Patch:
             if is_signed and not point.is_root:
                 part *= jnp.sign(frozen)
             total.append(factor * part)
-        if (kink := self._kink(x, around, smooth)) is not None:
+        if (kink := self._kink(x, around, active)) is not None:
             total.append(viewed(kink, germ.view).astype(y.dtype))
         series = add_all(total) if total else jnp.zeros_like(y)
-        return standing_in(choose(near, series, y, germ.at is not None), lax.stop_gradient(y))
+        return straight_through(choose(near, series, y, germ.at is not None), lax.stop_gradient(y))
 
-    def _variable(self, around: Surroundings) -> Array:
+    def _variable(self, around: Environment) -> Array:
         """h, or for a root its square."""
         var, centre, power, is_root, _ = self.point
         if is_root:
@@ -117,20 +117,20 @@ class Patch:
         centre = centre if isinstance(centre, float) else around.read(centre)
         return jnp.asarray(around.read(var) - centre)
 
-    def _kink(self, x: Array, around: Surroundings, smooth: Container[Var]) -> Array | None:
+    def _kink(self, x: Array, around: Environment, active: Container[Var]) -> Array | None:
         """r ** k has k - 1 derivatives if r is the root of a sum of squares, and else half that."""
         point, k = self.point, smoothness(self.germ, self.point)
-        if point.power == 2 and _is_clipped(point.var, around, smooth):
+        if point.power == 2 and _is_clipped(point.var, around, active):
             return without_derivatives(x, jnp.array(2), 2)
         if k == math.inf:
             return None
         least = int(k) if point.power == 1 else math.ceil(k / 2)
-        is_flat = point.power == 1 or _flat_zeros(point.var, around, smooth)
+        is_flat = point.power == 1 or _flat_zeros(point.var, around, active)
         return without_derivatives(x, jnp.where(is_flat, int(k), least), least)
 
 
 def patch_for(
-    point: Point, dtype: np.dtype, expand: Callable[[int, float], Germ], unit: float
+    point: Point, dtype: np.dtype, expand: Callable[[int, float], LocalSeries], unit: float
 ) -> Patch:
     """`expand` gives the formula's series, to a number of terms and in a unit of h."""
     info = jnp.finfo(dtype)
@@ -159,7 +159,7 @@ def patch_for(
     return patch
 
 
-def _scale(germ: Germ, point: Point) -> Monomial:
+def _scale(germ: LocalSeries, point: Point) -> Monomial:
     """The monomial that goes with each power of h, or for a root with each power of its square."""
     monomials = {k: m for k, m in germ.sides[0].terms if k}
     monomials = monomials if len(monomials) > 1 else {0: ONE} | monomials
@@ -172,7 +172,7 @@ def _scale(germ: Germ, point: Point) -> Monomial:
     return frozenset((s, e) for s, e in whole if e and not is_sign(s))
 
 
-def _parts(germ: Germ, point: Point, scale: Monomial) -> list[_Part]:
+def _parts(germ: LocalSeries, point: Point, scale: Monomial) -> list[_Part]:
     found: dict[tuple[Monomial, bool], dict[int, float]] = defaultdict(dict)
     for is_signed, half in enumerate(_halves(germ)):
         for (k, monomial), c in half.terms.items():
@@ -212,7 +212,7 @@ def _least(sizes: Iterable[Value]) -> Value:
 class _Symbols:
     """Their values in one run."""
 
-    def __init__(self, around: Surroundings, dtype: np.dtype) -> None:
+    def __init__(self, around: Environment, dtype: np.dtype) -> None:
         self._around, self._dtype = around, dtype
         self._is_sound: Value = np.True_
         self.value = cache(self._value)
@@ -264,32 +264,32 @@ class _Symbols:
         return (lead > 0) & (size < _least(reaches))
 
 
-def _is_clipped(atom: Atom, around: Surroundings, smooth: Container[Var]) -> bool:
+def _is_clipped(atom: Atom, around: Environment, active: Container[Var]) -> bool:
     """Whether it is a multiple of a maximum, which at 0 has a tie and a slope of its own."""
-    while eqn := around.maker(atom):
+    while eqn := around.producer(atom):
         if traits_of(eqn).selects in (Selects.GREATEST, Selects.POSITIVE, Selects.BETWEEN):
             return True
-        moves = among(eqn.invars, smooth)
+        moves = among(eqn.invars, active)
         if not any(moves) or not (is_copy(eqn) or eqn.primitive in (lax.mul_p, lax.div_p)):
             break
         atom = eqn.invars[moves.index(True)]
     return False
 
 
-def _flat_zeros(atom: Atom, around: Surroundings, smooth: Container[Var]) -> Value:
+def _flat_zeros(atom: Atom, around: Environment, active: Container[Var]) -> Value:
     """Where it is 0 with a slope of 0, as far as its being a sum of products shows."""
     is_zero = lambda atom: lax.stop_gradient(jnp.asarray(around.read(atom))) == 0
     known: dict[Var, Value] = {}
 
     def flat(atom: Atom) -> Value:
-        if not any(among([atom], smooth)):
+        if not any(among([atom], active)):
             return is_zero(atom)
         if atom not in known:
             known[atom] = jnp.broadcast_to(of_result(atom), atom.aval.shape)
         return known[atom]
 
     def of_result(var: Var) -> Value:
-        if (eqn := around.maker(var)) is None or len(eqn.outvars) > 1:
+        if (eqn := around.producer(var)) is None or len(eqn.outvars) > 1:
             return False
         xs = eqn.invars
         if is_square(eqn):

@@ -15,17 +15,17 @@ from jax import lax
 
 from prim.graph import jaxprs
 from prim.graph.bounds import Bounds
-from prim.graph.dataflow import among, is_complex, is_copy, is_inexact, smooth_variables, variables
+from prim.graph.cse import cse
+from prim.graph.dataflow import active_variables, among, is_complex, is_copy, is_inexact, variables
+from prim.graph.environment import Environment
 from prim.graph.equations import our_op, traits_of
-from prim.graph.merging import merged
-from prim.graph.surroundings import Surroundings
 from prim.graph.traits import Layout
 from prim.graph.types import Atom, Eqn, Jaxpr, Value, Values, Var
 from prim.rewriting import identities
-from prim.rewriting.germs import Formulas, Germ, Point
-from prim.rewriting.laurent import NoSeries
-from prim.rewriting.neighbourhoods import Patch, patch_for, smoothness, unit_for
-from prim.rewriting.stand_in import covering
+from prim.rewriting.limits.expand import Formulas, LocalSeries, Point
+from prim.rewriting.limits.series import NoSeries
+from prim.rewriting.limits.substitute import Patch, patch_for, smoothness, unit_for
+from prim.rewriting.straight_through import covering
 
 _FIRST_LOOK = 8  # terms, which show whether some cancel
 _ORDERINGS = (lax.lt_p, lax.le_p, lax.gt_p, lax.ge_p)
@@ -33,14 +33,14 @@ _ORDERINGS = (lax.lt_p, lax.le_p, lax.gt_p, lax.ge_p)
 
 class _Found(NamedTuple):
     point: Point
-    germ: Germ
+    germ: LocalSeries
 
 
 def with_series(jaxpr: Jaxpr) -> Jaxpr:
     """The same values. Near such a point, a formula takes its derivatives from its series."""
     if not any(_is_root(eqn) or _is_test(eqn) for eqn in jaxpr.eqns):
         return jaxpr
-    body = merged(jaxpr)
+    body = cse(jaxpr)
     found, covered = _search(body)
     formulas, patches = Formulas(body, found), dict[Var, Patch]()
     for var, (point, germ) in found.items():
@@ -53,22 +53,22 @@ def with_series(jaxpr: Jaxpr) -> Jaxpr:
             covered = set()
     if not patches:
         return jaxpr
-    smooth = smooth_variables(body, (True,) * len(body.invars))
+    active = active_variables(body, (True,) * len(body.invars))
 
     def run(*args: Value) -> Values:
-        around = Surroundings(body, args)
+        around = Environment(body, args)
 
         def apply(eqn: Eqn, xs: Values) -> Values:
             with nullcontext() if covered.isdisjoint(eqn.outvars) else covering():
                 pairs = zip(eqn.outvars, jaxprs.bind(eqn, xs))
-            return [patches[v].applied(y, around, smooth) if v in patches else y for v, y in pairs]
+            return [patches[v].applied(y, around, active) if v in patches else y for v, y in pairs]
 
         return around.run(body, jaxprs.keeping_sources(apply))
 
     return jax.make_jaxpr(run)(*body.in_avals)
 
 
-def _germ_of(var: Var, formulas: Formulas, point: Point, width: int, unit: float) -> Germ:
+def _germ_of(var: Var, formulas: Formulas, point: Point, width: int, unit: float) -> LocalSeries:
     for eqn, germ in formulas.expand(point, width, unit):
         if eqn.outvars[0] is var:
             return germ
@@ -78,9 +78,9 @@ def _germ_of(var: Var, formulas: Formulas, point: Point, width: int, unit: float
 def _search(jaxpr: Jaxpr) -> tuple[dict[Var, _Found], set[Var]]:
     """The formulas to repair, and the values that serve nothing else."""
     formulas, bounds = Formulas(jaxpr), Bounds(jaxpr)
-    smooth = smooth_variables(jaxpr, (True,) * len(jaxpr.invars))
-    roots = [p for eqn in jaxpr.eqns for p in _zeros_of_roots(eqn, formulas, bounds, smooth)]
-    guards = [p for eqn in jaxpr.eqns for p in _guarded_points(eqn, formulas, bounds, smooth)]
+    active = active_variables(jaxpr, (True,) * len(jaxpr.invars))
+    roots = [p for eqn in jaxpr.eqns for p in _zeros_of_roots(eqn, formulas, bounds, active)]
+    guards = [p for eqn in jaxpr.eqns for p in _guarded_points(eqn, formulas, bounds, active)]
     found: dict[Var, _Found] = {}
     regions: dict[Point, set[Var]] = {}
     order = lambda found: smoothness(found.germ, found.point)
@@ -101,7 +101,9 @@ def _search(jaxpr: Jaxpr) -> tuple[dict[Var, _Found], set[Var]]:
     return found, covered
 
 
-def _improved(point: Point, steps: list[tuple[Eqn, Germ]], around: Surroundings) -> dict[Var, Germ]:
+def _improved(
+    point: Point, steps: list[tuple[Eqn, LocalSeries]], around: Environment
+) -> dict[Var, LocalSeries]:
     """The results that have more derivatives at the point than the chain rule gives them."""
     right = {point.var: 1 if point.is_root and point.power == 1 else math.inf}  # below this order
     found = {}
@@ -136,10 +138,10 @@ def _is_test(eqn: Eqn) -> bool:
 
 
 def _zeros_of_roots(
-    eqn: Eqn, formulas: Formulas, bounds: Bounds, smooth: Container[Var]
+    eqn: Eqn, formulas: Formulas, bounds: Bounds, active: Container[Var]
 ) -> Iterator[Point]:
     """What is under the root comes first, and then whatever that is a multiple of."""
-    if not _is_root(eqn) or eqn.outvars[0] not in smooth or is_complex(eqn.outvars[0].aval):
+    if not _is_root(eqn) or eqn.outvars[0] not in active or is_complex(eqn.outvars[0].aval):
         return
     if eqn.primitive is lax.pow_p and (formulas.number(eqn.invars[1]) or 0) % 1 != 0.5:
         return
@@ -149,42 +151,42 @@ def _zeros_of_roots(
     atom = eqn.invars[0]
     while bounds[atom][0] <= 0:
         yield Point(atom, power=2, is_root=True, is_bounded=bounds[atom][0] == 0)
-        inner = formulas.around.maker(atom)
+        inner = formulas.around.producer(atom)
         scales = inner and inner.primitive in (lax.mul_p, lax.div_p, lax.select_n_p)
         if not inner or not (scales or is_copy(inner)):
             return
         factors = inner.invars[: 1 if inner.primitive is lax.div_p else None]
-        moving = [x for x, moves in zip(factors, among(factors, smooth)) if moves]
-        if len(moving) > 1:
-            moving = [x for x in moving if bounds[x][0] == 0]
-        if not moving:
+        operands = [x for x, moves in zip(factors, among(factors, active)) if moves]
+        if len(operands) > 1:
+            operands = [x for x in operands if bounds[x][0] == 0]
+        if not operands:
             return
-        atom = max(moving, key=lambda x: x.aval.ndim)
+        atom = max(operands, key=lambda x: x.aval.ndim)
 
 
 def _guarded_points(
-    eqn: Eqn, formulas: Formulas, bounds: Bounds, smooth: Container[Var]
+    eqn: Eqn, formulas: Formulas, bounds: Bounds, active: Container[Var]
 ) -> Iterator[Point]:
-    if not _is_test(eqn) or not any(among(eqn.invars, smooth)) or is_complex(eqn.invars[0].aval):
+    if not _is_test(eqn) or not any(among(eqn.invars, active)) or is_complex(eqn.invars[0].aval):
         return
-    var, centre = eqn.invars[:: 1 if among(eqn.invars, smooth)[0] else -1]
+    var, centre = eqn.invars[:: 1 if among(eqn.invars, active)[0] else -1]
     if eqn.primitive in _ORDERINGS and not formulas.number(centre) == 0 == bounds[var][0]:
         return
-    yield from _solutions(var, centre, formulas, smooth)
+    yield from _solutions(var, centre, formulas, active)
 
 
 def _solutions(
-    var: Var, centre: Atom | float, formulas: Formulas, smooth: Container[Var]
+    var: Var, centre: Atom | float, formulas: Formulas, active: Container[Var]
 ) -> Iterator[Point]:
     """`var == centre`, and then what that may mean for the value that `var` is a function of."""
     while True:
         if not isinstance(centre, float) and (number := formulas.number(centre)) is not None:
             centre = number
         yield Point(var, centre)
-        eqn = formulas.around.maker(var)
+        eqn = formulas.around.producer(var)
         if eqn is None or not (is_copy(eqn) or traits_of(eqn).layout is Layout.ENTRYWISE):
             return
-        moves = among(eqn.invars, smooth)
+        moves = among(eqn.invars, active)
         var, others = eqn.invars[moves.index(True)], eqn.invars[moves.index(True) - 1]
         if is_complex(var.aval) or not isinstance(centre, float):
             return

@@ -22,7 +22,7 @@ from prim.graph.linearity import data_places
 from prim.graph.types import Eqn, Reader, Shape, Value
 
 
-class Places(NamedTuple):
+class IndexMap(NamedTuple):
     coordinates: list[Value]  # in range, even where they are not valid
     valid: Value  # False where an entry has no such place
 
@@ -69,13 +69,13 @@ def _all(conditions: Iterable[Value]) -> Value:
     return reduce(operator.and_, flags, np.True_)
 
 
-def _within(coordinates: Sequence[Value], shape: Shape, *conditions: Value) -> Places:
+def _within(coordinates: Sequence[Value], shape: Shape, *conditions: Value) -> IndexMap:
     valid = _all([*conditions, *((c >= 0) & (c < n) for c, n in zip(coordinates, shape))])
     clipped = [numpy_for(c).clip(c, 0, n - 1) for c, n in zip(coordinates, shape)]
-    return Places(clipped, valid)
+    return IndexMap(clipped, valid)
 
 
-def origins(eqn: Eqn, i: int, read: Reader, result: int = 0) -> Places:
+def origins(eqn: Eqn, i: int, read: Reader, result: int = 0) -> IndexMap:
     """For each entry of a move's result, the entry of its i-th operand that it is a copy of."""
     primitive, params = eqn.primitive, eqn.params
     x, out = eqn.invars[i].aval.shape, eqn.outvars[result].aval.shape
@@ -86,19 +86,19 @@ def origins(eqn: Eqn, i: int, read: Reader, result: int = 0) -> Places:
         inner, config = eqn.invars[0].aval.shape, params["padding_config"]
         steps = [np.divmod(c - low, gap + 1) for c, (low, _, gap) in zip(at, config)]
         places = _within([q for q, _ in steps], inner, *(r == 0 for _, r in steps))
-        return Places([], ~places.valid) if i else places
+        return IndexMap([], ~places.valid) if i else places
     if primitive is lax.dynamic_update_slice_p:
         update = eqn.invars[1].aval.shape
         starts = _starts(eqn, read, out, update)
         places = _within([c - start for c, start in zip(at, starts)], update)
-        return places if i else Places(at, ~places.valid)
+        return places if i else IndexMap(at, ~places.valid)
     if primitive is lax.concatenate_p:
         axis = params["dimension"]
         at[axis] = at[axis] - sum(atom.aval.shape[axis] for atom in eqn.invars[:i])
         return _within(at, x)
     if primitive is lax.stack_p:
-        return Places(at, at.pop(params["axis"]) == i)
-    return Places(_of_one_operand(eqn, read, result, at), np.True_)
+        return IndexMap(at, at.pop(params["axis"]) == i)
+    return IndexMap(_of_one_operand(eqn, read, result, at), np.True_)
 
 
 def _of_one_operand(eqn: Eqn, read: Reader, result: int, at: list[Value]) -> list[Value]:
@@ -147,7 +147,7 @@ def _starts(eqn: Eqn, read: Reader, whole: Shape, part: Shape) -> list[Value]:
     return [numpy_for(s).clip(s, 0, n - k).astype(np.int32) for s, n, k in zip(starts, whole, part)]
 
 
-def targets(eqn: Eqn, read: Reader) -> Places:
+def targets(eqn: Eqn, read: Reader) -> IndexMap:
     """For each entry of a write's updates, the entry of its result that it goes to."""
     windows, updates = indexing_of(eqn).windows, eqn.invars[2].aval.shape
     sizes = {axis: updates[b] for b, axis in windows.items()}
@@ -155,7 +155,7 @@ def targets(eqn: Eqn, read: Reader) -> Places:
     return _indexed(eqn, read(eqn.invars[1]), updates, extents)
 
 
-def _indexed(eqn: Eqn, indices: Value, shape: Shape, extents: Sequence[int]) -> Places:
+def _indexed(eqn: Eqn, indices: Value, shape: Shape, extents: Sequence[int]) -> IndexMap:
     windows, positions, batches, indexed = indexing_of(eqn)
     whole, at, valid = eqn.invars[0].aval.shape, grid(shape), np.True_
     found: list[Value] = [np.int32(0)] * len(whole)
@@ -171,7 +171,7 @@ def _indexed(eqn: Eqn, indices: Value, shape: Shape, extents: Sequence[int]) -> 
         if last:
             start = start if start.dtype.itemsize >= 4 else start.astype(np.int32)
             found[axis] = found[axis] + numpy_for(start).clip(start, 0, last).astype(np.int32)
-    return Places(found, valid)
+    return IndexMap(found, valid)
 
 
 def moved(eqn: Eqn, arrays: Sequence[Value], read: Reader, fill: int) -> list[np.ndarray]:

@@ -12,20 +12,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from prim.graph import jaxprs, walker
+from prim.graph.batch_axes import is_entrywise
 from prim.graph.bodies import bodies_of, form_of, is_group
 from prim.graph.calls import call_of
 from prim.graph.dataflow import among, is_inexact, shape_of, variables
+from prim.graph.environment import Environment
 from prim.graph.equations import our_op
 from prim.graph.library import function_of
-from prim.graph.surroundings import Surroundings
-from prim.graph.ties import is_entrywise
 from prim.graph.types import Array, Atom, Eqn, Jaxpr, Literal, Shape, Value, Values, Var
 from prim.ops._matrices import from_triangle, hermitian_part
 from prim.ops._precision import wide
 from prim.ops._scalar import staged
 from prim.ops.matrix_functions import _trace
 from prim.ops.spectral import eigh
-from prim.rewriting.stand_in import standing_in
+from prim.rewriting.straight_through import straight_through
 
 Rewriter = Callable[[Jaxpr], Jaxpr]
 Placed = tuple[jaxprs.Same, Shape]  # an atom, and where its axes lie in the terms of a sum
@@ -160,7 +160,7 @@ def _placed(x: Value, axes: Sequence[int], ndim: int) -> Array:
     return jnp.moveaxis(jnp.expand_dims(x, range(len(axes), ndim)), range(len(axes)), axes)
 
 
-def _frozen(eqn: Eqn, spectra: _Spectra, around: Surroundings) -> Values:
+def _frozen(eqn: Eqn, spectra: _Spectra, around: Environment) -> Values:
     """Its results again, from a constant matrix, so that nothing differentiates the eigenvalues."""
     known: dict[Var, Value] = {}
 
@@ -168,14 +168,16 @@ def _frozen(eqn: Eqn, spectra: _Spectra, around: Surroundings) -> Values:
         if not any(among([atom], spectra)):
             return lax.stop_gradient(around.read(atom))
         if atom not in known:
-            maker: Eqn = around.maker(atom)  # type: ignore[assignment]
-            known.update(zip(maker.outvars, jaxprs.bind(maker, list(map(read, maker.invars)))))
+            producer: Eqn = around.producer(atom)  # type: ignore[assignment]
+            known.update(
+                zip(producer.outvars, jaxprs.bind(producer, list(map(read, producer.invars))))
+            )
         return known[atom]
 
     return jaxprs.bind(eqn, list(map(read, eqn.invars)))
 
 
-def _decomposed(eqn: Eqn, around: Surroundings) -> tuple[Array, Array, Array]:
+def _decomposed(eqn: Eqn, around: Environment) -> tuple[Array, Array, Array]:
     """The Hermitian matrix that the equation reads, its eigenvalues and its eigenvectors."""
     (x,) = around.operands(eqn)
     if call := call_of(eqn):
@@ -186,7 +188,7 @@ def _decomposed(eqn: Eqn, around: Surroundings) -> tuple[Array, Array, Array]:
     return hermitian_part(x), values, vectors
 
 
-def _as_trace(total: Eqn, spectra: _Spectra, around: Surroundings, rewrite: Rewriter) -> Array:
+def _as_trace(total: Eqn, spectra: _Spectra, around: Environment, rewrite: Rewriter) -> Array:
     """The sum, from one scalar function whose parameters are the operands that it takes in."""
     (terms,), ndim = total.invars, total.invars[0].aval.ndim
     values, (*batch, axis), _ = spectra[terms]
@@ -200,7 +202,7 @@ def _as_trace(total: Eqn, spectra: _Spectra, around: Surroundings, rewrite: Rewr
         if not any(among([atom], spectra)):
             parameters[key] = jnp.take(_placed(around.read(atom), axes, ndim), 0, axis)
         elif atom is not values and key not in steps:
-            eqn: Eqn = around.maker(atom)  # type: ignore[assignment]
+            eqn: Eqn = around.producer(atom)  # type: ignore[assignment]
             steps[key] = eqn, [visit(x, tuple(axes[b] for b in _axes(eqn, x))) for x in eqn.invars]
         return key
 
@@ -212,7 +214,7 @@ def _as_trace(total: Eqn, spectra: _Spectra, around: Surroundings, rewrite: Rewr
         return [wide(read(last))]
 
     last, dtype = visit(terms, tuple(range(ndim))), values.aval.dtype
-    a, w, v = _decomposed(around.maker(values), around)  # type: ignore[arg-type]
+    a, w, v = _decomposed(around.producer(values), around)  # type: ignore[arg-type]
     avals = [jax.typeof(x).update(shape=()) for x in (w, *parameters.values())]
     better = rewrite(jax.make_jaxpr(f)(*avals))
     scalar, constants = staged(lambda *xs: jaxprs.evaluate(better, xs)[0], *avals)
@@ -240,13 +242,13 @@ def with_traces(jaxpr: Jaxpr, rewrite: Rewriter) -> Jaxpr:
         return jaxpr
 
     def run(*args: Value) -> Values:
-        around = Surroundings(opened, args)
+        around = Environment(opened, args)
 
         def replace(eqn: Eqn, xs: Values) -> Values:
             if not spectra.is_summed(eqn):
                 return jaxprs.bind(eqn, xs)
             (value,) = _frozen(eqn, spectra, around)
-            return [standing_in(_as_trace(eqn, spectra, around, rewrite), value)]
+            return [straight_through(_as_trace(eqn, spectra, around, rewrite), value)]
 
         return around.run(opened, jaxprs.keeping_sources(replace))
 

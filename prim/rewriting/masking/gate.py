@@ -15,37 +15,37 @@ from jax import lax
 from prim.core import dispatch
 from prim.core.binding import Application
 from prim.graph import bodies, jaxprs, walker
+from prim.graph.batch_axes import batch_axes_of
 from prim.graph.calls import call_of
 from prim.graph.dataflow import among, is_inexact, uses_references
 from prim.graph.dependence import is_by_rows
 from prim.graph.equations import has_constant_slopes, is_regular, our_op, reaches_outside, traits_of
-from prim.graph.ties import ties_of
 from prim.graph.traits import Calculus, Form, Layout
 from prim.graph.types import Array, Eqn, Jaxpr, Literal, Value, Values
 from prim.graph.values import merge, selected
-from prim.rewriting.discards import Discard, Discards, is_partial
-from prim.rewriting.masks import Masks
-from prim.rewriting.stand_in import standing_in
+from prim.rewriting.masking.unused import Discard, Discards, is_partial
+from prim.rewriting.masking.unused_masks import Masks
+from prim.rewriting.straight_through import straight_through
 
 
-def _needs_shield(eqn: Eqn, plan: Discards) -> bool:
+def _needs_mask(eqn: Eqn, plan: Discards) -> bool:
     if eqn in plan.inner:
-        return any(map(_has_shields, plan.inner[eqn].bodies))
+        return any(map(_has_masks, plan.inner[eqn].bodies))
     if not is_partial(level := plan.level(eqn)) or has_constant_slopes(eqn) or reaches_outside(eqn):
         return False
     return level == Discard.ANYTHING or not is_regular(eqn)
 
 
-def _has_shields(plan: Discards) -> bool:
-    return any(_needs_shield(eqn, plan) for eqn in plan.jaxpr.eqns)
+def _has_masks(plan: Discards) -> bool:
+    return any(_needs_mask(eqn, plan) for eqn in plan.jaxpr.eqns)
 
 
-def shielded(jaxpr: Jaxpr) -> Jaxpr:
+def mask_unused(jaxpr: Jaxpr) -> Jaxpr:
     if any(map(uses_references, walker.equations(jaxpr))):  # a write is a use that no result shows
         return jaxpr
     count = len(jaxpr.outvars)
     plan = Discards(jaxpr, (True,) * len(jaxpr.invars), [Discard.NONE] * count)
-    if not _has_shields(plan):
+    if not _has_masks(plan):
         return jaxpr
     return jax.make_jaxpr(lambda *args: _run(plan, args, [None] * count))(*jaxpr.in_avals)
 
@@ -54,9 +54,9 @@ def _run(plan: Discards, args: Sequence[Value], kept: Values) -> Values:
     masks = Masks(plan, args, kept)
 
     def apply(eqn: Eqn, xs: Values) -> Values:
-        if plan.smooth.isdisjoint(eqn.outvars) and any(among(eqn.outvars, masks.values)):
+        if plan.active.isdisjoint(eqn.outvars) and any(among(eqn.outvars, masks.values)):
             return list(map(masks.values.read, eqn.outvars))  # a mask needed it early
-        return _shield(eqn, xs, masks) if _needs_shield(eqn, plan) else jaxprs.bind(eqn, xs)
+        return _mask_gradient(eqn, xs, masks) if _needs_mask(eqn, plan) else jaxprs.bind(eqn, xs)
 
     outs = masks.values.run(plan.jaxpr, jaxprs.keeping_sources(apply))
     is_unused = [level == Discard.ALL for level in plan.out_levels]
@@ -68,7 +68,7 @@ def _gate(kept: Array, x: Array) -> Array:
     return jnp.where(kept, x, lax.stop_gradient(x))
 
 
-def _shield(eqn: Eqn, xs: Values, masks: Masks) -> Values:
+def _mask_gradient(eqn: Eqn, xs: Values, masks: Masks) -> Values:
     plan = masks.plan
     if eqn in plan.inner:
         plans = dict(zip((b.jaxpr for b in bodies.bodies_of(eqn)), plan.inner[eqn].bodies))
@@ -76,22 +76,23 @@ def _shield(eqn: Eqn, xs: Values, masks: Masks) -> Values:
             plans[body.jaxpr], xs[: len(body.invars)], xs[len(body.invars) :]
         )
         return bodies.rebuild(eqn, xs, run, extra=masks.inside(eqn))
-    smooth, wanted = among(eqn.invars, plan.smooth), plan.outputs(eqn)
-    shapes = {atom.aval.shape for atom in selected(eqn.invars, smooth)} | {wanted[0].aval.shape}
+    active, wanted = among(eqn.invars, plan.active), plan.outputs(eqn)
+    shapes = {atom.aval.shape for atom in selected(eqn.invars, active)} | {wanted[0].aval.shape}
     each = widened(eqn) if len(shapes) > 1 else partial(jaxprs.bind, eqn)
     if len(eqn.outvars) == 1 and each and traits_of(eqn).layout is Layout.ENTRYWISE:
         # An operand that is broadcast is gated after it, or its sum would take in the NaN.
-        outs = each([_gate(masks.kept(wanted[0]), x) if s else x for x, s in zip(xs, smooth)])
+        outs = each([_gate(masks.kept(wanted[0]), x) if s else x for x, s in zip(xs, active)])
     elif _shares_entries(eqn):
         clean = jaxprs.bind(eqn, [_cleaned(eqn, i, x, masks) for i, x in enumerate(xs)])
         outs = jaxprs.bind(eqn, lax.stop_gradient(xs))
         outs = [
-            standing_in(a, b) if v in wanted else b for v, a, b in zip(eqn.outvars, clean, outs)
+            straight_through(a, b) if v in wanted else b
+            for v, a, b in zip(eqn.outvars, clean, outs)
         ]
         if traits_of(eqn).calculus is Calculus.BILINEAR:
             return outs
     else:
-        gated = lambda i, x: _gate(masks.kept_by(eqn, i), x) if smooth[i] else x
+        gated = lambda i, x: _gate(masks.kept_by(eqn, i), x) if active[i] else x
         outs = jaxprs.bind(eqn, [gated(i, x) for i, x in enumerate(xs)])
     return [_gate(masks.kept(v), y) if v in wanted else y for v, y in zip(eqn.outvars, outs)]
 
@@ -121,7 +122,7 @@ def _shares_entries(eqn: Eqn) -> bool:
     ):
         return True
     floats = [i for i, atom in enumerate(eqn.invars) if is_inexact(atom.aval)]
-    rows = {frozenset(dict(out[i])) for out in ties_of(eqn) for i in floats if i in out}
+    rows = {frozenset(dict(out[i])) for out in batch_axes_of(eqn) for i in floats if i in out}
     is_function = bodies.form_of(eqn) in (Form.CUSTOM, Form.CALL)
     return (len(floats) > 1 and len(rows) > 1) or (is_function and not is_by_rows(eqn))
 
@@ -136,7 +137,7 @@ def _cleaned(eqn: Eqn, i: int, x: Value, masks: Masks) -> Value:
     kept, frozen = masks.kept_by(eqn, i), lax.stop_gradient(jnp.asarray(x))
     if bodies.form_of(eqn) is None or not frozen.size:
         return jnp.where(kept, x, 0)
-    rows = {a for out in ties_of(eqn) for _, a in out.get(i, ())}
+    rows = {a for out in batch_axes_of(eqn) for _, a in out.get(i, ())}
     fill = _first_kept(frozen, kept, rows)
     if not is_by_rows(eqn):  # that row may be only partly kept
         entry = _first_kept(frozen, kept, range(frozen.ndim))

@@ -12,9 +12,9 @@ from jax import lax
 from prim.core.results import broadcasts
 from prim.graph.dataflow import is_copy
 from prim.graph.dependence import Entries, either, moved_on
+from prim.graph.environment import Environment
 from prim.graph.equations import traits_of
 from prim.graph.linearity import data_places
-from prim.graph.surroundings import Surroundings
 from prim.graph.traits import Layout
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Reader, Value, Var
 
@@ -47,24 +47,24 @@ def _sources(eqn: Eqn, as_logit: bool) -> list[Source]:
 class Zeros:
     """Which atoms of a jaxpr may have such entries, from its structure alone."""
 
-    def __init__(self, jaxpr: Jaxpr, smooth: Container[Var]) -> None:
-        self._smooth, self._around = smooth, Surroundings(jaxpr, [None] * len(jaxpr.invars))
+    def __init__(self, jaxpr: Jaxpr, active: Container[Var]) -> None:
+        self._active, self._around = active, Environment(jaxpr, [None] * len(jaxpr.invars))
         self._made: dict[tuple[Var, bool], tuple[Eqn, list[Source]]] = {}
         for eqn in jaxpr.eqns:
-            for as_logit in (False, True) if any(var in smooth for var in eqn.outvars) else ():
+            for as_logit in (False, True) if any(var in active for var in eqn.outvars) else ():
                 sources = [s for s in _sources(eqn, as_logit) if self.may(eqn.invars[s[0]], s[1])]
                 self._made.update({(v, as_logit): (eqn, sources) for v in eqn.outvars if sources})
 
     def may(self, atom: Atom, as_logit: bool = False) -> bool:
         if not self._is_fixed(atom):
             return (atom, as_logit) in self._made
-        while (eqn := self._around.maker(atom)) and is_copy(eqn):
+        while (eqn := self._around.producer(atom)) and is_copy(eqn):
             atom = eqn.invars[0]
         value = None if eqn else self._around.read(atom)
         return value is None or bool(np.any(_is_marked(np.asarray(value), as_logit)))
 
     def _is_fixed(self, atom: Atom) -> bool:
-        return isinstance(atom, Literal) or atom not in self._smooth
+        return isinstance(atom, Literal) or atom not in self._active
 
     def entries(self, atom: Atom, read: Reader, known: dict[tuple[Var, bool], Entries]) -> Entries:
         """Which they are in one run. `known` holds those found so far."""

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from prim.graph.axes import factors_of
-from prim.graph.dependence import Entries, either, needed, needed_inside, tied
+from prim.graph.batch_axes import BatchAxes
+from prim.graph.dependence import Entries, along_batch_axes, either, needed, needed_inside
+from prim.graph.environment import Environment
 from prim.graph.equations import traits_of
-from prim.graph.surroundings import Surroundings
-from prim.graph.ties import Ties
 from prim.graph.traits import Layout, Selects
 from prim.graph.types import Array, Eqn, Value, Values, Var
 from prim.graph.values import compact
-from prim.rewriting import regions
-from prim.rewriting.discards import Discard, Discards, is_partial
+from prim.rewriting.masking import regions
+from prim.rewriting.masking.unused import Discard, Discards, is_partial
 
 _BEATS = {Selects.GREATEST: jnp.greater, Selects.LEAST: jnp.less}
 
@@ -27,7 +27,7 @@ class Masks:
     """
 
     def __init__(self, plan: Discards, args: Sequence[Value], outs: Sequence[Entries]) -> None:
-        self.plan, self.values = plan, Surroundings(plan.jaxpr, args)
+        self.plan, self.values = plan, Environment(plan.jaxpr, args)
         self._given = [(a, m) for a, m in zip(plan.jaxpr.outvars, outs) if m is not None]
         self._value = self.values.frozen
         self._zeros = partial(plan.zeros.entries, read=self._value, known={})
@@ -77,7 +77,7 @@ class Masks:
         if eqn.primitive is lax.dot_general_p and self.plan.has_zero_factor(eqn, i):
             other = needed(eqn, 1 - i, outs, self._value) & ~self._zeros(eqn.invars[1 - i])
             theirs, own = ([*f.paired, *f.contracted] for f in factors_of(eqn)[:: 1 if i else -1])
-            return kept & tied(other, Ties(zip(theirs, own)), kept.shape)
+            return kept & along_batch_axes(other, BatchAxes(zip(theirs, own)), kept.shape)
         return kept
 
     def _left_out(self, eqn: Eqn, i: int) -> Entries:

@@ -31,7 +31,7 @@ def _with_value_grad(out_grad: Array) -> Array:
     return out_grad
 
 
-def standing_in(y: Array, value: Array) -> Array:
+def straight_through(y: Array, value: Array) -> Array:
     """`value`, bit for bit, with y's derivatives. y itself is computed only if they need it."""
     return _with_value(y.astype(value.dtype).reshape(value.shape), value)
 

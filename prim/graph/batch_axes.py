@@ -1,6 +1,6 @@
 """Which axes an equation does not mix, through its bodies and its rules.
 
-`axes.py` says what a tie is. Ties hold for values, and so for derivatives of every order.
+`axes.py` says what a batch axis is. They hold for values, and so for derivatives of every order.
 """
 
 import itertools
@@ -17,8 +17,8 @@ from prim.graph.traits import FUNCTIONS, Form, Layout
 from prim.graph.types import Eqn, Jaxpr, Literal, Mask, Var
 from prim.graph.values import selected, spread
 
-Ties = frozenset[tuple[int, int]]  # pairs (the result's axis, the operand's), of sizes above 1
-Sources = dict[int, Ties]  # of one value, by the places of the operands that it depends on
+BatchAxes = frozenset[tuple[int, int]]  # pairs (the result's axis, the operand's), of sizes above 1
+Sources = dict[int, BatchAxes]  # of one value, by the places of the operands that it depends on
 
 _STEP = -1  # in a scan's body, the axis of the steps
 
@@ -31,17 +31,17 @@ class _Within(NamedTuple):
 _TOP = _Within()
 
 
-def ties_of(eqn: Eqn, within: _Within = _TOP) -> list[Sources]:
+def batch_axes_of(eqn: Eqn, within: _Within = _TOP) -> list[Sources]:
     """For each result."""
     row, form, call = traits_of(eqn), bodies.form_of(eqn), call_of(eqn)
     if row.layout is not Layout.BODY and (call is None or call.is_ours):
-        return _by_table(eqn, axes.entrywise if row.layout is Layout.ENTRYWISE else row.ties)
+        return _by_table(eqn, axes.entrywise if row.layout is Layout.ENTRYWISE else row.batch_axes)
     if form is Form.SHARD_MAP:
         return _by_table(eqn, axes.none)
     if call and (mapping := call.mapping()):
         return _of_examples(eqn, *mapping, within)
     if (declared := FUNCTIONS.get(our_op(eqn) or "")) and declared.layout is Layout.ROWS:
-        return _by_table(eqn, declared.ties)
+        return _by_table(eqn, declared.batch_axes)
     if eqn.primitive is lax.linear_solve_p:
         return _of_a_solve(eqn, within)
     if form in (Form.CUSTOM, Form.CALL):
@@ -65,12 +65,14 @@ def is_entrywise(eqn: Eqn) -> bool:
     layout = traits_of(eqn).layout
     if layout is not Layout.BODY or bodies.form_of(eqn) not in (Form.CUSTOM, Form.CALL):
         return layout is Layout.ENTRYWISE
-    for var, sources, lined_up in zip(eqn.outvars, ties_of(eqn), _by_table(eqn, axes.entrywise)):
-        for i, ties in sources.items():
+    for var, sources, lined_up in zip(
+        eqn.outvars, batch_axes_of(eqn), _by_table(eqn, axes.entrywise)
+    ):
+        for i, pairs in sources.items():
             axes_of_operand = sum(n != 1 for n in shape_of(eqn.invars[i]))
             if (
-                ties != lined_up[i]
-                or len(ties) < axes_of_operand
+                pairs != lined_up[i]
+                or len(pairs) < axes_of_operand
                 or var.aval.ndim < eqn.invars[i].aval.ndim
             ):
                 return False
@@ -83,7 +85,7 @@ def common_axes(eqn: Eqn, chosen: Mask) -> list[tuple[list[int], list[int]]]:
     Each is given by its place in each of those operands, and in each of those results.
     """
     places = selected(range(len(chosen)), chosen)
-    outs = [s for s, var in zip(ties_of(eqn), eqn.outvars) if is_inexact(var.aval)]
+    outs = [s for s, var in zip(batch_axes_of(eqn), eqn.outvars) if is_inexact(var.aval)]
     if not all(i in sources for sources in outs for i in places):
         return []
     found = []
@@ -105,12 +107,12 @@ def has_own_rule(eqn: Eqn) -> bool:
     return eqn.primitive is not lax.linear_solve_p and not library.has_jax_rule(eqn)
 
 
-def _by_table(eqn: Eqn, tying: axes.Tying) -> list[Sources]:
+def _by_table(eqn: Eqn, rule: axes.AxisRule) -> list[Sources]:
     return [
         {
-            i: Ties((int(b), int(a)) for b, a in tying(eqn, i, x, out) if out[b] == x[a] != 1)
+            i: BatchAxes((int(b), int(a)) for b, a in rule(eqn, i, x, out) if out[b] == x[a] != 1)
             if x and out
-            else Ties()
+            else BatchAxes()
             for i, x in enumerate(map(shape_of, eqn.invars))
         }
         for out in map(shape_of, eqn.outvars)
@@ -119,23 +121,23 @@ def _by_table(eqn: Eqn, tying: axes.Tying) -> list[Sources]:
 
 def _themselves(eqn: Eqn) -> list[Sources]:
     shapes = enumerate(map(shape_of, eqn.invars))
-    return [{i: Ties((a, a) for a, n in enumerate(shape) if n != 1)} for i, shape in shapes]
+    return [{i: BatchAxes((a, a) for a, n in enumerate(shape) if n != 1)} for i, shape in shapes]
 
 
 def _merged(several: Iterable[Sources]) -> Sources:
     """Of a value that depends on all that these do."""
     merged: Sources = {}
     for sources in several:
-        for i, ties in sources.items():
-            merged[i] = merged.get(i, ties) & ties
+        for i, pairs in sources.items():
+            merged[i] = merged.get(i, pairs) & pairs
     return merged
 
 
 def _after(step: Iterable[tuple[int, int]], sources: Sources) -> Sources:
-    pairs = [*step, (_STEP, _STEP)]
+    links = [*step, (_STEP, _STEP)]
     return {
-        i: Ties((c, a) for c, middle in pairs for b, a in ties if b == middle)
-        for i, ties in sources.items()
+        i: BatchAxes((c, a) for c, middle in links for b, a in pairs if b == middle)
+        for i, pairs in sources.items()
     }
 
 
@@ -145,7 +147,7 @@ def _through(jaxpr: Jaxpr, xs: Sequence[Sources], within: _Within) -> list[Sourc
     for eqn in jaxpr.eqns:
         operands = list(map(read, eqn.invars))
         if any(operands):
-            for var, steps in zip(eqn.outvars, ties_of(eqn, within)):
+            for var, steps in zip(eqn.outvars, batch_axes_of(eqn, within)):
                 known[var] = _merged(_after(step, operands[i]) for i, step in steps.items())
     return list(map(read, jaxpr.outvars))
 
@@ -164,7 +166,9 @@ def _of_a_function(eqn: Eqn, within: _Within) -> list[Sources]:
         return _by_table(eqn, axes.none)
     outs = [_merged([out, slope or {}]) for out, slope in zip(outs, slopes)]
     # An operand that shows nowhere may still be there for a rule of a higher order.
-    unseen = {i: Ties() for i, s in enumerate(smooth) if s and not any(i in out for out in outs)}
+    unseen = {
+        i: BatchAxes() for i, s in enumerate(smooth) if s and not any(i in out for out in outs)
+    }
     return [out | unseen for out in outs]
 
 
@@ -186,26 +190,33 @@ def _of_examples(
     eqn: Eqn, each: Call, batched: Mask, summed: Mask, within: _Within
 ) -> list[Sources]:
     invars, outvars = (list(map(Var, avals)) for avals in (each.in_avals, each.out_avals))
-    found = ties_of(eqn.replace(invars=invars, outvars=outvars, params={"call": each}), within)
+    found = batch_axes_of(
+        eqn.replace(invars=invars, outvars=outvars, params={"call": each}), within
+    )
 
-    def widened(ties: Ties, i: int, is_total: bool) -> Ties:
-        is_tied = batched[i] and not is_total and shape_of(eqn.invars[i])[0] != 1
-        return Ties([(b + (not is_total), a + batched[i]) for b, a in ties] + [(0, 0)] * is_tied)
+    def widened(pairs: BatchAxes, i: int, is_total: bool) -> BatchAxes:
+        is_batched = batched[i] and not is_total and shape_of(eqn.invars[i])[0] != 1
+        return BatchAxes(
+            [(b + (not is_total), a + batched[i]) for b, a in pairs] + [(0, 0)] * is_batched
+        )
 
-    return [{i: widened(ties, i, s) for i, ties in out.items()} for out, s in zip(found, summed)]
+    return [{i: widened(pairs, i, s) for i, pairs in out.items()} for out, s in zip(found, summed)]
 
 
 def _of_a_loop(eqn: Eqn, xs: list[Sources], within: _Within) -> list[Sources]:
     (constants, carry, others), (step, *test) = bodies.loop_parts(eqn, xs), bodies.bodies_of(eqn)
-    items = [] if test else [{i: Ties((b - 1, a) for b, a in x[i]) for i in x} for x in others]
+    items = [] if test else [{i: BatchAxes((b - 1, a) for b, a in x[i]) for i in x} for x in others]
     while True:
         outs = _through(step, constants + carry + items, within)
         going = _through(test[0], others + carry, within) if test else []
         grown = [
-            {i: Ties(pair for pair in ties if pair[0] != _STEP) for i, ties in merged.items()}
+            {
+                i: BatchAxes(pair for pair in pairs if pair[0] != _STEP)
+                for i, pairs in merged.items()
+            }
             for merged in (_merged([old, new, *going]) for old, new in zip(carry, outs))
         ]
         if grown == carry:
             stacked = outs[len(carry) :]
-            return carry + [{i: Ties((b + 1, a) for b, a in y[i]) for i in y} for y in stacked]
+            return carry + [{i: BatchAxes((b + 1, a) for b, a in y[i]) for i in y} for y in stacked]
         carry = grown

@@ -12,7 +12,7 @@ from prim.graph.dataflow import is_inexact, variables
 from prim.graph.types import Apply, Atom, Eqn, Jaxpr, Literal, Value, Values
 
 
-class Surroundings(jaxprs.Environment):
+class Environment(jaxprs.Bindings):
     """The values computed so far, and which equation makes each variable."""
 
     def __init__(self, jaxpr: Jaxpr, args: Sequence[Value]) -> None:
@@ -52,7 +52,7 @@ class Surroundings(jaxprs.Environment):
             self._frozen[id(x)] = x, lax.stop_gradient(x)
         return self._frozen[id(x)][1]
 
-    def maker(self, atom: Atom, *primitives: Primitive) -> Eqn | None:
+    def producer(self, atom: Atom, *primitives: Primitive) -> Eqn | None:
         """The equation that makes the atom, if it is of one of the primitives or none is given."""
         if isinstance(atom, Literal) or atom not in self._places:
             return None
@@ -62,14 +62,14 @@ class Surroundings(jaxprs.Environment):
     def chain(self, atom: Atom, *primitives: Primitive) -> Eqn | None:
         """For `f(g(h(x)))` and the primitives f, g, h: h's equation. It follows first operands."""
         for primitive in primitives:
-            if (eqn := self.maker(atom, primitive)) is None:
+            if (eqn := self.producer(atom, primitive)) is None:
                 return None
             atom = eqn.invars[0]
         return eqn
 
     def before(self, atom: Atom, *primitives: Primitive) -> Atom:
         """What the atom was, before any equations of these primitives."""
-        while eqn := self.maker(atom, *primitives):
+        while eqn := self.producer(atom, *primitives):
             atom = eqn.invars[0]
         return atom
 

@@ -21,11 +21,11 @@ from prim.graph import jaxprs, library, walker
 from prim.graph.bodies import bodies_of, form_of
 from prim.graph.constants import Constants
 from prim.graph.dataflow import is_complex, is_copy, is_inexact, shape_of
+from prim.graph.environment import Environment
 from prim.graph.equations import our_op, traits_of
-from prim.graph.surroundings import Surroundings
 from prim.graph.traits import Calculus, Form, Layout, Selects
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Shape, Value, Var
-from prim.rewriting.laurent import Laurent, NoSeries, sign_of
+from prim.rewriting.limits.series import Laurent, NoSeries, sign_of
 
 _ARITHMETIC: dict[Primitive, Callable[..., Laurent]] = {
     lax.add_p: operator.add,
@@ -106,7 +106,7 @@ class Point(NamedTuple):
         return jnp.broadcast_shapes(shape_of(self.var), centre)
 
 
-class Germ(NamedTuple):
+class LocalSeries(NamedTuple):
     """A variable round the point.
 
     Attributes:
@@ -127,7 +127,7 @@ class Formulas:
 
     def __init__(self, jaxpr: Jaxpr, opaque: Container[Var] = ()) -> None:
         self.jaxpr, self._opaque = jaxpr, opaque
-        self.around = Surroundings(jaxpr, [None] * len(jaxpr.invars))
+        self.around = Environment(jaxpr, [None] * len(jaxpr.invars))
         self._constants, self._tables = Constants(jaxpr), list[Var]()
         self._places: dict[Var, list[int]] = {}
         for place, eqn in enumerate(jaxpr.eqns):
@@ -142,7 +142,7 @@ class Formulas:
             return None
         return float(np.ravel(self._constants.value(atom))[0])  # type: ignore[arg-type]
 
-    def expand(self, point: Point, width: int, unit: float = 1) -> list[tuple[Eqn, Germ]]:
+    def expand(self, point: Point, width: int, unit: float = 1) -> list[tuple[Eqn, LocalSeries]]:
         """The equations that are functions of the point's value, in order. h is in `unit`s."""
         tolerance = min(64 * float(jnp.finfo(point.var.aval.dtype).eps), 2**-7)
         zero, centre = Laurent(width, tolerance, {}), point.centre
@@ -151,7 +151,7 @@ class Formulas:
             steps = [zero.term(s * unit, 1) ** point.power for s in (1, -1)[: 2 - point.is_root]]
         except NoSeries:
             return []
-        germs = {point.var: Germ(tuple(start + step for step in steps), start)}
+        germs = {point.var: LocalSeries(tuple(start + step for step in steps), start)}
         pending, found = set(self._places.get(point.var, ())), []
         while pending:
             pending.remove(place := min(pending))
@@ -165,7 +165,9 @@ class Formulas:
             pending.update(self._places.get(eqn.outvars[0], ()))
         return found
 
-    def _germ(self, eqn: Eqn, germs: dict[Var, Germ], point: Point, zero: Laurent) -> Germ:
+    def _germ(
+        self, eqn: Eqn, germs: dict[Var, LocalSeries], point: Point, zero: Laurent
+    ) -> LocalSeries:
         given = [None if isinstance(atom, Literal) else germs.get(atom) for atom in eqn.invars]
         sides, _, view, _ = next(filter(None, given))
         if not _is_elementwise(eqn):
@@ -176,13 +178,13 @@ class Formulas:
             more, (_, at, _, limits) = _view(eqn), given[0]
             _step(eqn, [sides[0]], [])
             move, view = partial(_moved, view=more), view + more if point.shape else ()
-            return Germ((*map(move, sides),), at and move(at), view, (*map(move, limits),))
+            return LocalSeries((*map(move, sides),), at and move(at), view, (*map(move, limits),))
 
-        def operand(atom: Atom, germ: Germ | None) -> Germ:
+        def operand(atom: Atom, germ: LocalSeries | None) -> LocalSeries:
             if germ and germ.view == view:
                 return germ
             fixed = self._fixed(atom, zero)
-            return Germ((fixed,) * len(sides), fixed)
+            return LocalSeries((fixed,) * len(sides), fixed)
 
         xs = list(map(operand, eqn.invars, given))
         found = list({limit: None for x in xs for limit in x.limits})
@@ -194,7 +196,7 @@ class Formulas:
         jumps = at is None or at.number() != sides[0].number()
         if eqn.primitive in _ORDERINGS and jumps and not point.is_bounded:
             raise NoSeries  # it may be a real kink, with the other branch below 0
-        return Germ(sides, at, view, tuple(found))
+        return LocalSeries(sides, at, view, tuple(found))
 
     def _fixed(self, atom: Atom, zero: Laurent, depth: int = _FURTHEST) -> Laurent:
         """An array that is not a function of the point's value, as a number or a monomial."""
@@ -202,7 +204,7 @@ class Formulas:
             return zero.term(number)
         if isinstance(atom, Literal) or is_complex(atom.aval):
             raise NoSeries
-        eqn = self.around.maker(atom)
+        eqn = self.around.producer(atom)
         if eqn is None and atom in self._constants:
             return self._table(atom, zero)
         if eqn and depth and atom not in self._opaque and _is_plain_arithmetic(eqn):
@@ -339,7 +341,7 @@ def _through(
         except NoSeries:  # it may be in a case that is not selected
             return [None]
 
-    if (found := series(jaxprs.evaluate(walker.opened(body), xs, apply)[0])) is None:
+    if (found := series(jaxprs.evaluate(walker.inline(body), xs, apply)[0])) is None:
         raise NoSeries
     return found
 

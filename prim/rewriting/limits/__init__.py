@@ -1,0 +1,1 @@
+"""Removable singularities: formulas that take their derivatives from their series."""
