@@ -2,15 +2,19 @@
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from prim.core.errors import describe
 from prim.core.templates import is_dynamic
-from prim.graph import tracing
-from prim.graph.types import Array, Value, Values
+from prim.graph import folding, tracing
+from prim.graph.dataflow import is_inexact
+from prim.graph.types import Array, Mask, Value, Values
+from prim.graph.values import merge, selected
 
 Argnums = int | Sequence[int]
 
@@ -37,14 +41,41 @@ def _listed(name: str, argnums: Argnums) -> list[int]:
     ]
 
 
+def _is_float_array(leaf: object) -> bool:
+    is_concrete = tracing.is_array(leaf) and not isinstance(leaf, jax.core.Tracer)
+    return is_concrete and is_inexact(leaf)
+
+
+# The leaves of f's other arguments to trace, in the order in which that is tried.
+_TRACED: list[Callable[[Any], bool]] = [
+    lambda leaf: type(leaf) is float or _is_float_array(leaf),
+    _is_float_array,
+    lambda leaf: _is_float_array(leaf) and isinstance(leaf, jax.Array),
+    lambda leaf: False,
+]
+
+
+def _as_operand(x: Value) -> Value:
+    """A mask of zeros and ones goes in as booleans, so that its zeros discard what they meet."""
+    ones = np.asarray(x) == 1
+    return ones if ones.any() and not ones.all() and (ones == np.asarray(x)).all() else x
+
+
+def _as_given(operand: Array, x: Value) -> Array:
+    return operand.astype(jax.typeof(x).dtype) if operand.dtype == bool else operand
+
+
 class Point:
-    """The arguments that f is differentiated in, with f traced there. It closes over the others.
+    """The arguments that f is differentiated in, with f traced there.
+
+    The floats among its other arguments are traced too, unless it needs their values.
 
     Attributes:
         name: f's.
         places: those arguments' places.
         leaves: their arrays.
-        jaxpr: from those to the leaves of f's result, and then to the arrays of its `aux`.
+        operands: those other floats, and then the leaves.
+        jaxpr: from the operands to the leaves of f's result, and then to the arrays of its `aux`.
         outs: the types of the result's leaves.
     """
 
@@ -74,8 +105,14 @@ class Point:
             )
         self.leaves: list[Array] = list(map(jnp.asarray, leaves))
 
-        def flat(*leaves: Array) -> tuple[Values, Any]:
-            point = self.like_point(leaves)
+        unchosen = [None if i in self.places else arg for i, arg in enumerate(args)], kwargs
+        others, tree = jax.tree.flatten(unchosen)
+
+        def flat(traced: Mask, floats: Values, leaves: Values) -> tuple[Values, Any]:
+            point, (args, kwargs) = self.like_point(leaves), unchosen
+            if floats:
+                floats = list(map(_as_given, floats, selected(others, traced)))
+                args, kwargs = jax.tree.unflatten(tree, merge(floats, traced, others))
             moved = dict(zip(self.places, [point] if is_one else point))
             result = f(*(moved.get(i, arg) for i, arg in enumerate(args)), **kwargs)
             if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
@@ -86,7 +123,19 @@ class Point:
             outs, self._out_tree = jax.tree.flatten(out)
             return list(map(jnp.asarray, outs)), aux
 
-        self.jaxpr, _, self._build = tracing.stage(flat, self.leaves, {})
+        *tries, last = dict.fromkeys(tuple(map(test, others)) for test in _TRACED)
+        for traced in *tries, last:
+            given = list(map(_as_operand, selected(others, traced))), self.leaves
+            try:
+                self.jaxpr, self.operands, self._build = tracing.stage(
+                    partial(flat, traced), given, {}, is_dynamic
+                )
+            except Exception:  # whatever Python or NumPy raises when it is given a tracer
+                if traced is last:
+                    raise
+            else:
+                if folding.keeps_its_digits(self.jaxpr, self.operands):
+                    break
         self.outs = self.jaxpr.out_avals[: self._out_tree.num_leaves]
 
     def like_point(self, leaves: Iterable[Value]) -> Any:

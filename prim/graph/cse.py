@@ -1,38 +1,31 @@
-"""Make one variable of those that a jaxpr computes alike, so that it shows which are the same."""
+"""Common subexpression elimination, which also shows which values are the same."""
 
 from collections.abc import Hashable
 
 import numpy as np
 
-from prim.graph import compat, jaxprs, library
-from prim.graph.bodies import form_of
-from prim.graph.equations import our_op, traits_of
-from prim.graph.traits import Calculus
-from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Var
+from prim.graph import compat, fingerprint, jaxprs
+from prim.graph.types import Eqn, Jaxpr, Literal, Var
+
+_SMALL = 1024  # entries. Larger constants are the same only if they are one object.
 
 
 def cse(jaxpr: Jaxpr) -> Jaxpr:
+    """With each repeated constant or equation replaced by the first of its kind."""
     names: dict[Var, Var] = {}
+    firsts: dict[Hashable, Var] = {}
     seen: dict[Hashable, Eqn] = {}
     rename = lambda atoms: [a if isinstance(a, Literal) else names.get(a, a) for a in atoms]
-    constants, firsts = dict(zip(jaxpr.constvars, jaxpr.consts)), dict[int, Var]()
+    constants = dict(zip(jaxpr.constvars, jaxpr.consts))
     for var, value in constants.items():
-        names[var] = firsts.setdefault(id(value), var)
+        is_small = isinstance(value, np.ndarray) and value.size <= _SMALL
+        key = var.aval, fingerprint.of_array(value) if is_small else id(value)
+        names[var] = firsts.setdefault(key, var)
     eqns = []
     for eqn in jaxpr.eqns:
         eqn = eqn.replace(invars=rename(eqn.invars))
-        key = jaxprs.identity(eqn), *map(_spelling, eqn.invars)
-        first = seen.setdefault(key, eqn) if _is_pure(eqn) else eqn
+        step = jaxprs.identity(eqn), *map(fingerprint.of_atom, eqn.invars)
+        first = eqn if jaxprs.may_differ(eqn) else seen.setdefault(step, eqn)
         names.update(zip(eqn.outvars, first.outvars))
         eqns += [eqn] * (first is eqn)
     return compat.build_jaxpr(jaxpr, constants, jaxpr.invars, rename(jaxpr.outvars), eqns)
-
-
-def _is_pure(eqn: Eqn) -> bool:
-    if form_of(eqn) is None:
-        return not eqn.effects and traits_of(eqn).calculus is not Calculus.UNKNOWN
-    return bool(our_op(eqn) or library.function_of(eqn))
-
-
-def _spelling(atom: Atom) -> Hashable:
-    return (atom.aval, np.asarray(atom.val).tobytes()) if isinstance(atom, Literal) else atom

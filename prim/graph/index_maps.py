@@ -143,8 +143,14 @@ def reshaped(at: list[Value], old: Shape, new: Shape) -> list[Value]:
 
 
 def _starts(eqn: Eqn, read: Reader, whole: Shape, part: Shape) -> list[Value]:
-    starts = map(read, eqn.invars[len(data_places(eqn)) :])
-    return [numpy_for(s).clip(s, 0, n - k).astype(np.int32) for s, n, k in zip(starts, whole, part)]
+    starts = (numpy_for(x).asarray(x) for x in map(read, eqn.invars[len(data_places(eqn)) :]))
+    return [_clipped(start, n - k) for start, n, k in zip(starts, whole, part)]
+
+
+def _clipped(index: Value, last: int) -> Value:
+    """From 0 to `last`, which may be past the range of the index's own dtype."""
+    xp, last = numpy_for(index), min(last, jnp.iinfo(index.dtype).max)
+    return xp.clip(index, *(np.array(end, index.dtype) for end in (0, last))).astype(np.int32)
 
 
 def targets(eqn: Eqn, read: Reader) -> IndexMap:
@@ -153,6 +159,15 @@ def targets(eqn: Eqn, read: Reader) -> IndexMap:
     sizes = {axis: updates[b] for b, axis in windows.items()}
     extents = [sizes.get(axis, 1) for axis in range(eqn.invars[0].aval.ndim)]
     return _indexed(eqn, read(eqn.invars[1]), updates, extents)
+
+
+def skips_out_of_range(eqn: Eqn) -> bool:
+    """Otherwise it clips. If the promise to be in bounds is broken, XLA's gather clips and its
+    scatter skips."""
+    mode = eqn.params["mode"]
+    if eqn.primitive is lax.gather_p:
+        return mode == lax.GatherScatterMode.FILL_OR_DROP
+    return mode != lax.GatherScatterMode.CLIP
 
 
 def _indexed(eqn: Eqn, indices: Value, shape: Shape, extents: Sequence[int]) -> IndexMap:
@@ -166,22 +181,22 @@ def _indexed(eqn: Eqn, indices: Value, shape: Shape, extents: Sequence[int]) -> 
     for k, axis in enumerate(indexed):
         start = indices[..., k].reshape([n if b in positions else 1 for b, n in enumerate(shape)])
         last = whole[axis] - extents[axis]
-        if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
-            valid = _all([valid, (start >= 0) & (start <= last)])
+        inside = _clipped(start, last)
+        if skips_out_of_range(eqn):
+            valid = _all([valid, inside.astype(start.dtype) == start])
         if last:
-            start = start if start.dtype.itemsize >= 4 else start.astype(np.int32)
-            found[axis] = found[axis] + numpy_for(start).clip(start, 0, last).astype(np.int32)
+            found[axis] = found[axis] + inside
     return IndexMap(found, valid)
 
 
-def moved(eqn: Eqn, arrays: Sequence[Value], read: Reader, fill: int) -> list[np.ndarray]:
+def moved(eqn: Eqn, arrays: Sequence[Value], read: Reader, fill: Value) -> list[np.ndarray]:
     """A move's results, in NumPy, for each row of arrays that broadcast to its data operands.
 
     An operand may be None, which stands for `fill`, as an index out of range does.
     """
-    outs = []
+    outs, dtype = [], np.result_type(*(array for array in arrays if array is not None))
     for result, var in enumerate(eqn.outvars):
-        out = np.full([1] * (1 + var.aval.ndim), fill, np.int32)
+        out = np.full([1] * (1 + var.aval.ndim), fill, dtype)
         for i, array in enumerate(arrays):
             if array is not None and math.prod(eqn.invars[i].aval.shape):
                 coordinates, valid = origins(eqn, i, read, result)

@@ -1,6 +1,6 @@
 """Run jaxprs, and remove their dead code."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 from jax.extend import source_info_util
@@ -76,13 +76,17 @@ def dce(jaxpr: Jaxpr, outputs: Mask | None = None, effects: bool = True) -> Jaxp
     return compat.build_jaxpr(jaxpr, constants, jaxpr.invars, outvars, eqns[::-1])
 
 
-def without_tracers(jaxpr: Jaxpr) -> tuple[Jaxpr, Values]:
-    """The jaxpr with the tracers it closes over as its first inputs, and those tracers."""
+def lifted(jaxpr: Jaxpr, chooses: Callable[[Value], bool]) -> tuple[Jaxpr, Values]:
+    """The jaxpr with some of its constants as its first inputs, and those constants."""
     constants = dict(zip(jaxpr.constvars, jaxpr.consts))
-    traced = [var for var, value in constants.items() if isinstance(value, jax.core.Tracer)]
-    tracers = [constants.pop(var) for var in traced]
-    invars = [*traced, *jaxpr.invars]
-    return compat.build_jaxpr(jaxpr, constants, invars, jaxpr.outvars, jaxpr.eqns), tracers
+    chosen = [var for var, value in constants.items() if chooses(value)]
+    values = [constants.pop(var) for var in chosen]
+    invars = [*chosen, *jaxpr.invars]
+    return compat.build_jaxpr(jaxpr, constants, invars, jaxpr.outvars, jaxpr.eqns), values
+
+
+def without_tracers(jaxpr: Jaxpr) -> tuple[Jaxpr, Values]:
+    return lifted(jaxpr, lambda value: isinstance(value, jax.core.Tracer))
 
 
 class Same:
@@ -100,12 +104,17 @@ class Same:
 
 def identity(eqn: Eqn) -> Hashable:
     """A key that is equal for equations that do the same to their operands."""
-    key = eqn.primitive, tuple(eqn.params.items())
+    key = eqn.primitive, eqn.ctx, tuple(eqn.params.items())
     try:
         hash(key)
     except TypeError:
         return Same(eqn.params)
     return key
+
+
+def may_differ(eqn: Eqn) -> bool:
+    """Whether two runs on the same operands may give different results."""
+    return bool(eqn.effects) or eqn.primitive is jax.lax.rng_uniform_p
 
 
 def has_side_effects(eqn: Eqn) -> bool:

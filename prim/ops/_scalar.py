@@ -6,12 +6,12 @@ from functools import lru_cache, partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from prim.graph import autodiff, compat, jaxprs, walker
+from prim.graph import autodiff, compat, fingerprint, jaxprs, walker
+from prim.graph.cse import cse
 from prim.graph.dataflow import is_constant, is_inexact
-from prim.graph.types import Array, Atom, Aval, Eqn, Jaxpr, Literal, Mask, Value, Values, Var
+from prim.graph.types import Array, Aval, Eqn, Jaxpr, Mask, Value, Values
 from prim.graph.values import add_all, present
 from prim.ops._precision import as_dtype
 
@@ -40,25 +40,10 @@ class Scalar:
 
 def staged(f: Callable[..., Value], *avals: Aval) -> tuple[Scalar, Parameters]:
     """f with the arrays that it closes over as its last parameters, and those arrays."""
-    jaxpr = walker.inline(jax.make_jaxpr(f)(*avals))
+    jaxpr = cse(walker.inline(jax.make_jaxpr(f)(*avals)))  # or each order repeats more
     inputs = [*jaxpr.invars, *jaxpr.constvars]
-    places = {var: i for i, var in enumerate(inputs)}
-    same: dict[Var, Var] = {}
-    steps: dict[Hashable, Eqn] = {}
-    rename = lambda atoms: [a if isinstance(a, Literal) else same.get(a, a) for a in atoms]
-
-    def name(atom: Atom) -> Hashable:
-        is_literal = isinstance(atom, Literal)
-        return (atom.aval, np.asarray(atom.val).tobytes()) if is_literal else places[atom]
-
-    for eqn in jaxpr.eqns:  # with repeated equations merged, derivatives grow slowly with the order
-        eqn = eqn.replace(invars=rename(eqn.invars))
-        first = steps.setdefault((jaxprs.identity(eqn), *map(name, eqn.invars)), eqn)
-        for var, earlier in zip(eqn.outvars, first.outvars):
-            same[var], places[var] = earlier, len(places)
-    outs = rename(jaxpr.outvars)
-    body = compat.build_jaxpr(jaxpr, {}, inputs, outs, list(steps.values()))
-    return Scalar(body, (*body.in_avals, *steps, *map(name, outs))), tuple(jaxpr.consts)
+    body = compat.build_jaxpr(jaxpr, {}, inputs, jaxpr.outvars, jaxpr.eqns)
+    return Scalar(body, fingerprint.of_jaxpr(body)), tuple(jaxpr.consts)
 
 
 def varying(f: Scalar, axes: frozenset[str]) -> Scalar:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 from jax import lax
 
 from prim.core.errors import listing
@@ -11,10 +10,11 @@ from prim.core.op import registry
 from prim.graph import compat, jaxprs, tracing, walker
 from prim.graph.bodies import bodies_of, is_group, with_bodies
 from prim.graph.calls import call_of
+from prim.graph.cse import cse
 from prim.graph.dataflow import is_inexact
 from prim.graph.equations import name_of
 from prim.graph.library import has_jax_rule
-from prim.graph.types import Eqn, Jaxpr, Literal, Values
+from prim.graph.types import Eqn, Jaxpr, Values
 from prim.graph.values import merge, selected
 from prim.program.program import Program, frame_of
 
@@ -102,23 +102,7 @@ def _names(p: Program, argument: str, given: Any) -> set[str]:
 
 
 def _simplified(jaxpr: Jaxpr) -> Jaxpr:
-    """With each repeated equation replaced by the first of its kind, and dead code gone."""
-    first: dict[Any, Any] = {}
-    same: dict[Any, Any] = {}
-    for var, value in zip(jaxpr.constvars, jaxpr.consts):
-        if isinstance(value, np.ndarray):
-            same[var] = first.setdefault((var.aval, value.tobytes()), var)
-    rename = lambda atoms: [a if isinstance(a, Literal) else same.get(a, a) for a in atoms]
-    identify = lambda a: (a.aval, np.asarray(a.val).tobytes()) if isinstance(a, Literal) else a
-    eqns = []
-    for eqn in jaxpr.eqns:
-        eqn = with_bodies(eqn, _simplified).replace(invars=rename(eqn.invars))
-        earlier = first.setdefault((jaxprs.identity(eqn), *map(identify, eqn.invars)), eqn)
-        if earlier is eqn or eqn.effects:
-            eqns.append(eqn)
-        else:
-            same.update(zip(eqn.outvars, earlier.outvars))
+    """With no repeated equation and no dead code, in its control flow too."""
+    eqns = [with_bodies(eqn, _simplified) for eqn in jaxpr.eqns]
     constants = dict(zip(jaxpr.constvars, jaxpr.consts))
-    return jaxprs.dce(
-        compat.build_jaxpr(jaxpr, constants, jaxpr.invars, rename(jaxpr.outvars), eqns)
-    )
+    return jaxprs.dce(cse(compat.build_jaxpr(jaxpr, constants, jaxpr.invars, jaxpr.outvars, eqns)))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from prim.core import templates
-from prim.graph import jaxprs, tracing
+from prim.graph import caching, folding, jaxprs, tracing
 from prim.graph.compat import Settings
 from prim.graph.tracing import is_array
 from prim.graph.types import Values
@@ -41,7 +41,8 @@ class _Staged:
             self.mutates = [tree] == [same] and any(a is not b for a, b in zip(before, after))
             return result
 
-        self.jaxpr, _, self.build = tracing.stage(run, call, {}, is_traced)
+        jaxpr, _, self.build = tracing.stage(run, call, {}, is_traced)
+        self.jaxpr = caching.owned(jaxpr)
         self.closes_over_tracers = _any_tracer(self.jaxpr.consts)
 
     @functools.cached_property
@@ -114,10 +115,12 @@ def rewrite(f: Callable[..., Any]) -> Callable[..., Any]:
         call = function, args, kwargs
         leaves = jax.tree.leaves(call)
         # A float or a NumPy array is usually data. It is static if f needs its value, as it does
-        # a dropout rate's or a mask's.
+        # a dropout rate's or a mask's, or needs it in float64.
         choices = {tuple(map(t, leaves)): t for t in (_is_data, is_array, _is_jax_array)}
         for i, is_traced in enumerate(choices.values(), 1):
-            if found := staged(call, is_traced, may_fail=i < len(choices)):
-                return found(list(filter(is_traced, leaves)), lambda: f(*args, **kwargs))
+            found = staged(call, is_traced, may_fail=i < len(choices))
+            xs = list(filter(is_traced, leaves))
+            if found and (i == len(choices) or folding.keeps_its_digits(found.jaxpr, xs)):
+                return found(xs, lambda: f(*args, **kwargs))
 
     return rewritten_f

@@ -102,7 +102,7 @@ def _operator(
                 return (_sparse if sparse else _dense)(name, jaxpr, args, active, order), rest
 
         key = name, order, sparse, count, results
-        found, rest = run_compiled(key, compute, point.jaxpr, point.leaves)
+        found, rest = run_compiled(key, compute, point.jaxpr, point.operands)
         leaves = iter(found)
         nested: Callable[[int], Any] = lambda depth: (
             next(leaves) if not depth else point.like_point(nested(depth - 1) for _ in range(count))

@@ -46,7 +46,7 @@ def expanded(
                 return take(f, *jax.tree.unflatten(tree, more)), f.aux
 
         whole_key = name, key, tree, size, wanted, is_reversed
-        return run_compiled(whole_key, compute, point.jaxpr, [*point.leaves, *arrays])
+        return run_compiled(whole_key, compute, point.jaxpr, [*point.operands, *arrays])
 
     try:
         return run(is_reversed=False)

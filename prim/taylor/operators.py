@@ -11,7 +11,7 @@ import numpy as np
 
 from prim.core.arguments import Argnums, Point, require_function, whole
 from prim.core.errors import describe
-from prim.graph.caching import digest
+from prim.graph import fingerprint
 from prim.graph.types import Array, Value, Values
 from prim.taylor import directions as stencils
 from prim.taylor import points
@@ -196,8 +196,8 @@ def _weighted(
     """`take(f's expansion, flat weights, key)`. Weights that are known shape the program."""
     flat = points.flat_weights(name, point, weights)
     if isinstance(flat, np.ndarray):
-        spelling = samples, None if weights is None else (flat.shape, digest(flat))
-        return expanded(name, point, spelling, lambda f, key: take(f, flat, key), key)
+        known = samples, None if weights is None else fingerprint.of_array(flat)
+        return expanded(name, point, known, lambda f, key: take(f, flat, key), key)
     return expanded(name, point, samples, take, flat, key)
 
 

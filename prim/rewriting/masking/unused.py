@@ -184,7 +184,7 @@ class Discards:
         if primitive is lax.pad_p:
             return min(map(min, eqn.params["padding_config"]), default=0) < 0
         if traits_of(eqn).layout is Layout.WRITES and primitive is not lax.scatter_p:
-            if i == 0 or eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+            if i == 0 or not index_maps.skips_out_of_range(eqn):
                 return False
             return not self._has_known_indices(eqn) or not index_maps.targets(eqn, read).valid.all()
         results = (r for r, var in enumerate(eqn.outvars) if var in self._levels)
