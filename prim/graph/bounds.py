@@ -2,12 +2,12 @@
 
 import math
 
-import numpy as np
 from jax import lax
 
+from prim.graph.constants import Constants
 from prim.graph.dataflow import is_complex, is_copy, is_inexact
 from prim.graph.equations import our_op, traits_of
-from prim.graph.traits import Selects, Singular
+from prim.graph.traits import Layout, Selects, Singular
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Var
 
 Interval = tuple[float, float]
@@ -25,21 +25,29 @@ class Bounds:
     """Interval arithmetic, for the few equations by which code keeps away from a singular point."""
 
     def __init__(self, jaxpr: Jaxpr) -> None:
+        self._constants = Constants(jaxpr)
         self._known: dict[Var, Interval] = {}
         self._multiples: dict[Var, tuple[Atom, Interval]] = {}  # of a value, and by how much
         for eqn in jaxpr.eqns:
-            if len(eqn.outvars) == 1 and _is_real(eqn.outvars[0]):
-                self._known[eqn.outvars[0]] = self._of_result(eqn)
+            if eqn.outvars and all(_is_real(v) and v not in self._constants for v in eqn.outvars):
+                self._known.update(dict.fromkeys(eqn.outvars, self._of_result(eqn)))
 
     def __getitem__(self, atom: Atom) -> Interval:
-        if not isinstance(atom, Literal):
+        if atom not in self._constants:
             return self._known.get(atom, _ANY)
-        if is_complex(atom.aval) or not atom.aval.size:
+        value = self._constants.narrow(atom, compiles=False)
+        if value is None or is_complex(atom.aval) or not value.size:
             return _ANY
-        return _hull(*np.asarray(atom.val, float).ravel().tolist())
+        return _hull(float(value.min()), float(value.max()))
 
     def _of_result(self, eqn: Eqn) -> Interval:
-        primitive, xs, row = eqn.primitive, [self[atom] for atom in eqn.invars], traits_of(eqn)
+        primitive, row = eqn.primitive, traits_of(eqn)
+        if primitive is lax.dot_general_p:
+            return _NOT_NEGATIVE if is_square(eqn) else _ANY
+        xs = [self[atom] if is_inexact(atom.aval) else _ANY for atom in eqn.invars]
+        if row.layout is Layout.MOVES:
+            fill = [float(eqn.params.get("fill_value") or 0)] * (primitive is lax.gather_p)
+            return _hull(*(end for x in xs[row.data] for end in x), *fill)
         if is_square(eqn):
             return _NOT_NEGATIVE
         if is_copy(eqn) or primitive is lax.stop_gradient_p:
@@ -76,7 +84,7 @@ class Bounds:
                 return math.sqrt(max(xs[0][0], 0)), math.sqrt(max(xs[0][1], 0))
             case lax.exp_p:
                 return 0.0, math.exp(xs[0][1]) if xs[0][1] < 700 else math.inf
-            case lax.reduce_sum_p if xs[0][0] >= 0:
+            case lax.reduce_sum_p | lax.scatter_add_p if min(x[0] for x in xs[row.data]) >= 0:
                 return _NOT_NEGATIVE
         return _FIXED.get(primitive, _ANY)
 

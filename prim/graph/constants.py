@@ -50,13 +50,16 @@ class Constants:
         found = self.narrow(atom)
         return None if found is None else np.broadcast_to(found, shape_of(atom))
 
-    def narrow(self, atom: Atom) -> Value:
-        """The same, with size 1 along axes that it was broadcast along."""
+    def narrow(self, atom: Atom, compiles: bool = True) -> Value:
+        """The same, with size 1 along axes that it was broadcast along. Unless it `compiles`, it
+        is also None if NumPy cannot compute it."""
         if atom not in self or not isinstance(getattr(atom.aval, "dtype", None), np.dtype):
             return None
         try:
             return _as_numpy(self._values.compute(atom, self._folded), atom)
         except _NeedsXla:
+            if not compiles:
+                return None
             constants = {var: c for var, c in self._values.items() if var in self._known}
             given = {*self._jaxpr.constvars, *self._jaxpr.invars}
             constants = {var: _whole(c, var) for var, c in constants.items() if var in given}
@@ -84,7 +87,7 @@ class Constants:
     def support(self, atom: Atom) -> np.ndarray:
         """False where a constant factor or mask makes the atom 0. It broadcasts to the atom."""
         if atom in self:
-            return np.asarray(self.narrow(atom) != 0)
+            return np.asarray((known := self.narrow(atom, False)) is None or known != 0)
         while atom not in self._supports and atom not in self._values:
             eqn = next(self._pending)
             is_open = all(is_inexact(var.aval) and var not in self for var in eqn.outvars)

@@ -1,8 +1,10 @@
 """Which entries of an equation's operands some chosen entries of its results depend on.
 
-The choice is made while the program runs.
+A choice is a boolean array that broadcasts to its value. It stays in NumPy for as long as it
+depends on constants alone.
 """
 
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from functools import partial, reduce
@@ -13,37 +15,49 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from prim.graph import autodiff, bodies, jaxprs, walker
-from prim.graph.batch_axes import BatchAxes, batch_axes_of, has_own_rule, is_entrywise
+from prim.graph import autodiff, bodies, index_maps, jaxprs, walker
+from prim.graph.batch_axes import batch_axes_of, has_own_rule, is_entrywise
 from prim.graph.calls import call_of
 from prim.graph.dataflow import shape_of, variables
 from prim.graph.environment import Environment
 from prim.graph.equations import traits_of
+from prim.graph.index_maps import narrowest, numpy_for
 from prim.graph.linearity import data_places
 from prim.graph.traits import Form, Layout
-from prim.graph.types import Array, Aval, Eqn, Jaxpr, Reader, Shape, Value, Values, Var
+from prim.graph.types import Array, Aval, Eqn, Jaxpr, Reader, Value, Values, Var
 from prim.graph.values import compact, selected
 
 Entries: TypeAlias = Any  # a boolean array, or None for no entry
 
 
 def either(several: Iterable[Entries]) -> Entries:
-    found = compact(several)
-    return reduce(operator.or_, found) if found else None
+    found = {id(entries): entries for entries in compact(several)}
+    return reduce(operator.or_, found.values()) if found else None
 
 
-def along_batch_axes(entries: Array, batch_axes: BatchAxes, shape: Shape) -> Array:
-    """The entries of an operand of this shape that agree with a chosen entry on the batch axes."""
-    theirs = dict(batch_axes)
-    mixed = tuple(b for b, n in enumerate(entries.shape) if b not in theirs)
-    if (
-        entries.shape == shape
-        and all(a == b for a, b in batch_axes)
-        and len(batch_axes) == sum(n != 1 for n in shape)
-    ):
+def is_case(predicate: Value, case: int) -> Entries:
+    """Where a `select_n` takes this case."""
+    predicate = narrowest(predicate) if isinstance(predicate, np.ndarray) else predicate
+    if predicate.dtype == bool:
+        return predicate if case else ~predicate
+    return predicate == case
+
+
+def with_rank(entries: Entries, rank: int) -> Entries:
+    missing = rank - np.ndim(entries)
+    return numpy_for(entries).expand_dims(entries, tuple(range(missing))) if missing else entries
+
+
+def along_batch_axes(entries: Entries, pairs: Iterable[tuple[int, int]], rank: int) -> Entries:
+    """The entries of another value that agree with a chosen entry on these pairs of axes."""
+    if not np.ndim(entries):
         return entries
-    rows, own = entries.any(mixed), [theirs[b] for b in sorted(theirs)]
-    return lax.broadcast_in_dim(rows.transpose(np.argsort(own).tolist()), shape, sorted(own))
+    theirs, xp = {b: a for b, a in pairs if entries.shape[b] != 1}, numpy_for(entries)
+    if mixed := tuple(b for b, n in enumerate(entries.shape) if b not in theirs and n != 1):
+        entries = entries.any(mixed, keepdims=True)
+    sizes = {a: entries.shape[b] for b, a in theirs.items()}
+    entries = xp.moveaxis(entries, sorted(theirs, key=theirs.__getitem__), sorted(theirs))
+    return entries.reshape([sizes.get(a, 1) for a in range(rank)])
 
 
 def needed(eqn: Eqn, i: int, outs: Sequence[Entries], read: Reader) -> Entries:
@@ -53,36 +67,35 @@ def needed(eqn: Eqn, i: int, outs: Sequence[Entries], read: Reader) -> Entries:
     """
     if not compact(outs):
         return None
-    layout = traits_of(eqn).layout
+    layout, shape = traits_of(eqn).layout, shape_of(eqn.invars[i])
+    outs = [o if o is None else with_rank(o, v.aval.ndim) for o, v in zip(outs, eqn.outvars)]
     if layout in (Layout.MOVES, Layout.WRITES) and i in data_places(eqn):
         return _moved_back(eqn, i, outs, read)
     if layout is Layout.RUNNING:
-        chosen = outs[0].astype(np.int8)
-        return lax.cummax(chosen, eqn.params["axis"], not eqn.params["reverse"]) > 0
-    shape = shape_of(eqn.invars[i])
+        xp, axis = numpy_for(outs[0]), eqn.params["axis"]
+        turn = xp.asarray if eqn.params["reverse"] else partial(xp.flip, axis=axis)
+        return turn(turn(outs[0]).cumsum(axis, np.int32) > 0)
     if layout is Layout.WINDOW and len(outs) == 1 and i == 0 and 0 not in shape:
         return _in_windows(eqn, outs[0])
-    pairs = zip(outs, batch_axes_of(eqn))
-    return either(
-        along_batch_axes(out, s[i], shape) for out, s in pairs if out is not None and i in s
-    )
+    pairs = [(out, s[i]) for out, s in zip(outs, batch_axes_of(eqn)) if out is not None and i in s]
+    return either(along_batch_axes(out, axes, len(shape)) for out, axes in pairs)
 
 
-def needed_inside(eqn: Eqn, outs: Sequence[Entries], read: Reader) -> list[Entries] | None:
-    """That for all the operands of an op or a custom rule, from its body and from its rule.
-
-    None if `needed` knows as much.
-    """
+def has_inside(eqn: Eqn) -> bool:
+    """Whether `needed_inside` knows more of it than `needed` does."""
     is_function = bodies.form_of(eqn) in (Form.CUSTOM, Form.CALL)
-    if not is_function or is_entrywise(eqn) or is_by_rows(eqn):
-        return None
-    xs, smooth = list(map(read, eqn.invars)), autodiff.differentiable(eqn)
+    return is_function and not is_entrywise(eqn) and not is_by_rows(eqn)
+
+
+def needed_inside(eqn: Eqn, outs: Sequence[Entries], read: Reader) -> list[Entries]:
+    """That for all the operands of an op or a custom rule, from its body and from its rule."""
+    xs, floats = list(map(read, eqn.invars)), autodiff.differentiable(eqn)
     found = _before(bodies.bodies_of(eqn)[0], xs, outs)
     if has_own_rule(eqn):
-        rule = autodiff.tangent_map(eqn, smooth)
+        rule = autodiff.tangent_map(eqn, floats)
         args = xs + [autodiff.zeros(aval) for aval in rule.jaxpr.in_avals[len(xs) :]]
         slopes = _before(rule.jaxpr, args, selected(outs, rule.outputs))
-        places = [*range(len(xs)), *selected(range(len(xs)), smooth)]
+        places = [*range(len(xs)), *selected(range(len(xs)), floats)]
         for i, entries in zip(places, slopes):
             found[i] = either([found[i], entries])
     return found
@@ -129,15 +142,22 @@ def _before(jaxpr: Jaxpr, args: Values, outs: Sequence[Entries]) -> list[Entries
     return list(map(found.get, jaxpr.invars))
 
 
-def moved_on(eqn: Eqn, chosen: Sequence[Entries], read: Reader) -> list[Array]:
+def moved_on(eqn: Eqn, chosen: Sequence[Entries], read: Reader) -> list[Entries]:
     """For a move: the entries of its results that are copies of its operands' chosen entries."""
     data = data_places(eqn)
-    none = lambda atom: _counts(atom.aval) != 0
     xs = [
-        read(atom) if i not in data else none(atom) if entries is None else entries
+        read(atom) if i not in data else np.False_ if entries is None else entries
         for i, (atom, entries) in enumerate(zip(eqn.invars, chosen))
     ]
-    return jaxprs.bind(_filling_with(False, eqn), xs)
+    if eqn.primitive is lax.broadcast_in_dim_p:
+        pairs = enumerate(eqn.params["broadcast_dimensions"])
+        entries = with_rank(xs[0], eqn.invars[0].aval.ndim)
+        return [along_batch_axes(entries, pairs, eqn.outvars[0].aval.ndim)]
+    if numpy_for(*xs) is np and index_maps.has_plain_shapes(eqn):
+        rows = [with_rank(xs[i], eqn.invars[i].aval.ndim + 1) for i in data]
+        return [narrowest(y[0]) for y in index_maps.moved(eqn, rows, read, False)]
+    whole = lambda i, x: (_counts(eqn.invars[i].aval) != 0) | x if i in data else x
+    return jaxprs.bind(_filling_with(False, eqn), list(itertools.starmap(whole, enumerate(xs))))
 
 
 def _filling_with(value: object, eqn: Eqn) -> Eqn:
@@ -159,9 +179,16 @@ def _transposed(linear: Value, x: Array, outs: Values) -> Array:
 
 def _moved_back(eqn: Eqn, i: int, outs: Sequence[Entries], read: Reader) -> Entries:
     data, primitive, params = data_places(eqn), eqn.primitive, eqn.params
-    if traits_of(eqn).layout is Layout.WRITES:
-        if i == 0 and primitive is not lax.scatter_p:
-            return outs[0]
+    is_write = traits_of(eqn).layout is Layout.WRITES
+    if is_write and i == 0 and primitive is not lax.scatter_p:
+        return outs[0]
+    indices = [read(atom) for j, atom in enumerate(eqn.invars) if j not in data]
+    if numpy_for(*outs, *indices) is np and index_maps.has_plain_shapes(eqn):
+        if is_write:
+            return _before_a_write(eqn, i, outs[0], read)
+        chosen = ((r, out) for r, out in enumerate(outs) if out is not None)
+        return either(_before_a_move(eqn, i, r, out, read) for r, out in chosen)
+    if is_write:
         write = lax.scatter if primitive is lax.scatter_p else lax.scatter_add
         run = lambda xs: [
             write(xs[0], xs[1], xs[2], params["dimension_numbers"], mode=params["mode"])
@@ -170,6 +197,31 @@ def _moved_back(eqn: Eqn, i: int, outs: Sequence[Entries], read: Reader) -> Entr
         run = partial(jaxprs.bind, _filling_with(0, eqn))
     xs = [_counts(atom.aval) if j in data else read(atom) for j, atom in enumerate(eqn.invars)]
     return _transposed(lambda x: run([*xs[:i], x, *xs[i + 1 :]]), xs[i], list(outs))
+
+
+def _before_a_move(eqn: Eqn, i: int, result: int, out: np.ndarray, read: Reader) -> np.ndarray:
+    coordinates, valid = index_maps.origins(eqn, i, read, result)
+    chosen, rank = out & valid, eqn.outvars[result].aval.ndim
+    varies = lambda array, b: bool(np.ndim(array)) and np.shape(array)[b - rank] != 1
+    pairs = batch_axes_of(eqn)[result][i]
+    whole = {a for b, a in pairs if sum(varies(c, b) for c in (*coordinates, chosen)) == 1}
+    seen = np.zeros([1 if a in whole else n for a, n in enumerate(shape_of(eqn.invars[i]))], bool)
+    index = [np.int32(0) if a in whole else c for a, c in enumerate(coordinates)]
+    chosen, *at = np.broadcast_arrays(chosen, *index)
+    seen[tuple(c[chosen] for c in at)] = chosen.any()
+    return narrowest(seen)
+
+
+def _before_a_write(eqn: Eqn, i: int, out: np.ndarray, read: Reader) -> np.ndarray:
+    coordinates, valid = index_maps.targets(eqn, read)
+    if i:
+        return out[*(c if n != 1 else 0 for c, n in zip(coordinates, out.shape))] & valid
+    kept, (valid, *at) = (
+        np.ones(shape_of(eqn.invars[0]), bool),
+        np.broadcast_arrays(valid, *coordinates),
+    )
+    kept[tuple(c[valid] for c in at)] = not valid.any()
+    return out & narrowest(kept)
 
 
 def _in_windows(eqn: Eqn, out: Array) -> Array:

@@ -28,7 +28,13 @@ class IndexMap(NamedTuple):
 
 
 def numpy_for(*arrays: Value) -> ModuleType:
-    return jnp if any(isinstance(array, jax.core.Tracer) for array in arrays) else np
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def has_plain_shapes(eqn: Eqn) -> bool:
+    """Whether no size is symbolic or 0."""
+    sizes = [n for atom in (*eqn.invars, *eqn.outvars) for n in atom.aval.shape]
+    return all(isinstance(n, int) and n for n in sizes)
 
 
 def grid(shape: Shape) -> list[np.ndarray]:

@@ -66,7 +66,9 @@ class Sameness:
     def _unmoved(self, atom: Atom, path: Path) -> Source:
         while (eqn := self._around.producer(atom)) and len(eqn.outvars) == 1:
             is_move = traits_of(eqn).layout is Layout.MOVES and is_copy(eqn)
-            if not (is_move or eqn.primitive is lax.gather_p) or not _has_plain_shapes(eqn):
+            if not (is_move or eqn.primitive is lax.gather_p) or not index_maps.has_plain_shapes(
+                eqn
+            ):
                 break
             atom, path = eqn.invars[0], (*path, eqn)
         return atom, path
@@ -92,11 +94,6 @@ class Sameness:
                 require((_taken(valid, at), np.True_))
                 at = [_taken(c, at) for c in coordinates]
         return at
-
-
-def _has_plain_shapes(eqn: Eqn) -> bool:
-    sizes = [n for atom in (*eqn.invars, *eqn.outvars) for n in atom.aval.shape]
-    return all(isinstance(n, int) and n for n in sizes)
 
 
 def _on(shape: tuple[int, ...], at: list[Value]) -> list[Value]:

@@ -11,6 +11,8 @@ from jax import lax
 from prim.graph import autodiff, compat, fingerprint, jaxprs, walker
 from prim.graph.cse import cse
 from prim.graph.dataflow import is_constant, is_inexact
+from prim.graph.equations import traits_of
+from prim.graph.traits import Layout
 from prim.graph.types import Array, Aval, Eqn, Jaxpr, Mask, Value, Values
 from prim.graph.values import add_all, present
 from prim.ops._precision import as_dtype
@@ -123,19 +125,24 @@ def along(f: Scalar, index: int) -> Scalar:
 
 
 def _noise(jaxpr: Jaxpr, x: Array, parameters: Parameters) -> Array:
-    """Each step rounds its result, and passes on each operand's error times the slope's size."""
-
-    def apply(eqn: Eqn, pairs: Values) -> Values:
-        xs, errors = zip(*map(_pair, pairs)) if pairs else ((), ())
-        outs, terms = jaxprs.bind(eqn, xs), []
-        for i in (i for i, error in enumerate(errors) if error is not None):
-            seeds: Values = [None] * len(xs)
-            seeds[i] = as_dtype(errors[i], eqn.invars[i].aval.dtype)
-            terms.append(_pushed(eqn, xs, seeds))
-        return list(map(partial(_with_error, terms), outs, range(len(outs))))
-
-    y, error = _pair(jaxprs.evaluate(jaxpr, [(x, jnp.abs(x)), *parameters], apply)[0])
+    y, error = _pair(jaxprs.evaluate(jaxpr, [(x, jnp.abs(x)), *parameters], with_errors)[0])
     return jnp.abs(y) if error is None else jnp.where(jnp.isfinite(error), error, jnp.abs(y))
+
+
+def with_errors(eqn: Eqn, pairs: Values) -> Values:
+    """Run an equation on values with bounds on their errors, which are in units of eps or None.
+
+    It rounds its result, and passes on each operand's error times the slope's size.
+    """
+    xs, errors = zip(*map(_pair, pairs)) if pairs else ((), ())
+    outs, terms = jaxprs.bind(eqn, xs), []
+    for i in (i for i, error in enumerate(errors) if error is not None):
+        seeds: Values = [None] * len(xs)
+        seeds[i] = as_dtype(errors[i], eqn.invars[i].aval.dtype)
+        terms.append(_pushed(eqn, xs, seeds))
+    if traits_of(eqn).layout is Layout.MOVES and len(terms) == 1:
+        return list(zip(outs, terms[0]))
+    return list(map(partial(_with_error, terms), outs, range(len(outs))))
 
 
 def _with_error(terms: Sequence[Values], out: Value, i: int) -> tuple[Value, Value]:

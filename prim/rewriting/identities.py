@@ -3,7 +3,6 @@
 Each takes an equation and the jaxpr around it, and gives an equal expression, or None.
 """
 
-import itertools
 import math
 from collections.abc import Callable
 
@@ -20,8 +19,8 @@ from prim.graph.equations import our_op, traits_of
 from prim.graph.linearity import data_places
 from prim.graph.traits import Layout
 from prim.graph.types import Array, Atom, Eqn, Value
+from prim.graph.values import compact
 from prim.rewriting import equivalents
-from prim.rewriting.straight_through import is_covered
 
 _DEEPEST = 8  # equations between a root and its square
 _HIGHEST_POLYGAMMA = 20  # our formula grows with the order
@@ -43,13 +42,13 @@ def _is_even_power(eqn: Eqn, around: Environment) -> bool:
 
 def even_power_of_a_root(eqn: Eqn, around: Environment) -> Value:
     """norm(x) ** 2 = sum(x ** 2), which has no kink."""
-    if not _is_even_power(eqn, around) or is_covered(eqn):
+    if not _is_even_power(eqn, around):
         return None
     base, half = eqn.invars[0], int(_exponent(eqn, around) // 2)
     if square := radicand(base, around):
         return jnp.broadcast_to(square() ** half, eqn.outvars[0].aval.shape)
     if square := _square_of_a_multiple(base, around, _DEEPEST):
-        # Squaring each factor by itself can overflow, so the formula serves where they disagree.
+        # The root's square may be out of range, so the formula serves where they disagree.
         size, squared = around.read(base), square()
         size, again = lax.stop_gradient((size, squared / size))
         agree = (size == 0) | (abs(again - size) < 1e-3 * abs(size))
@@ -70,7 +69,7 @@ def _root_and_its_multiple(eqn: Eqn, around: Environment) -> tuple[Atom, Eqn] | 
 
 def root_times_its_multiple(eqn: Eqn, around: Environment) -> Value:
     """(c r) r = c r ** 2, which is how Python reads `-0.5 * r * r`."""
-    if not (found := _root_and_its_multiple(eqn, around)) or is_covered(eqn):
+    if not (found := _root_and_its_multiple(eqn, around)):
         return None
     root, inner = found
     square = radicand(root, around)()  # type: ignore[misc]
@@ -133,11 +132,15 @@ def _square_of_a_multiple(
         return squares[0]
     fill = eqn.params.get("fill_value")
     squared = eqn if fill is None else eqn.replace(params={**eqn.params, "fill_value": fill**2})
-    other = (lambda x: x) if moves else lax.square
 
     def square() -> Value:
-        pairs = itertools.zip_longest(squares, around.operands(eqn))
-        return jaxprs.bind(squared, [s() if s else other(x) for s, x in pairs])[0]
+        xs = around.operands(eqn)
+        pairs = list(zip(xs, [*squares, *[None] * len(xs)]))
+        (y,) = jaxprs.bind(squared, [s() if s else x for x, s in pairs])
+        if moves or len(compact(squares)) == len(xs):
+            return y
+        # The other factor is applied twice, since the slopes of its square may be out of range.
+        return jaxprs.bind(eqn, [y if s else x for x, s in pairs])[0]
 
     return square
 

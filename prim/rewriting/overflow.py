@@ -1,8 +1,9 @@
 """Formulas in which an exponential overflows on the way to a result that does not.
 
-What is made of an exponential by arithmetic is held as `m * exp(scale)`, where the scale has no
-derivative and is 0 until the exponential is large. Where a quotient, a logarithm or a function
-that levels off brings it back into range, that result takes its derivatives from this form.
+A quotient, a logarithm or a function that levels off brings it back into range. While the operand's
+square is finite, only its size is divided out, so that the powers in its derivatives stay in range.
+Past that JAX's own first derivative fails, and what is made of an exponential by arithmetic is held
+as `m * exp(scale)`, where the scale has no derivative.
 """
 
 import math
@@ -21,7 +22,6 @@ from prim.graph.environment import Environment
 from prim.graph.equations import our_op
 from prim.graph.types import Array, Atom, Eqn, Jaxpr, Literal, Value, Var
 from prim.rewriting import equivalents
-from prim.rewriting.straight_through import choose
 
 _LARGE = 4.0  # an exponent. Below it the formula's own derivatives stay in range to high orders.
 _LEVEL = 1e4  # past this, the slopes of exp(-x), tanh and the like have underflowed
@@ -118,35 +118,32 @@ class Overflows:
         """An equal expression, if the equation brings such a value back into range."""
         if not any(map(self._of, eqn.invars)) or not self._is_real(eqn):
             return None
-        name, may = _name(eqn), self._of(eqn.invars[0])
-        if name == "div" and _May.OVERFLOW in self._of(eqn.invars[1]):
-            if may:
-                return self._value(eqn.outvars[0]).at(0)
-            y = self._value(eqn.invars[1]).normal()  # the divisor is often the smaller array
-            return self._around.read(eqn.invars[0]) * _Scaled(1 / y.m, -y.scale).at(0)
-        if _May.OVERFLOW in may and (self._power(eqn) or 0) < 0:
-            return self._value(eqn.outvars[0]).at(0)
+        name, may, power = _name(eqn), self._of(eqn.invars[0]), self._power(eqn) or 0
+        atom = eqn.invars[name == "div"]
+        y, x = self._around.read(atom), self._around.read(eqn.invars[0])
+        size, is_large = abs(lax.stop_gradient(y)), _May.OVERFLOW in self._of(atom)
+        largest = math.sqrt(jnp.finfo(size.dtype).max)
         if name == "log" and may:
-            return jnp.log(self._value(eqn.invars[0]).normal().m)
-        if name == "log1p" and _May.OVERFLOW in may:
-            return jnp.log(_sum(self._value(eqn.invars[0]), _Scaled(1.0)).normal().m)
-        if name in _LEVELLING and _May.OVERFLOW in may:
-            if name in _GROWING and self._bounds[eqn.invars[0]][0] >= 0:
-                return None
-            return self._levelled(eqn)
-        return None
-
-    def _levelled(self, eqn: Eqn) -> Array:
-        (m, scale), size = self._value(eqn.invars[0]), self._around.read(eqn.invars[0])
+            is_far = ~(size < largest) | (size < (_May.UNDERFLOW in may) / largest)
+            near = y * (1 / jnp.maximum(size, 1 / largest))
+            return jnp.log(jnp.where(is_far, self._value(atom).normal().m, near))
+        is_far, c = ~(size < largest), 1 / jnp.maximum(size, 1)
+        if is_large and name == "log1p":
+            total = _sum(self._value(atom), _Scaled(1.0)).normal().m
+            return jnp.log(jnp.where(is_far, total, (1 + y) * c))
+        if is_large and (name == "div" or power < 0):
+            whole = power if power % 1 else int(power)
+            near = (x * c) / (y * c) if name == "div" else (y * c) ** whole * c**-whole
+            return jnp.where(is_far, self._value(eqn.outvars[0]).at(0), near)
+        is_rising = name in _GROWING and self._bounds[atom][0] >= 0
+        if not is_large or name not in _LEVELLING or is_rising:
+            return None
         f = equivalents.op_for(eqn) or (lambda x: jaxprs.bind(eqn, [x])[0])
-        size = lax.stop_gradient(size)
-        is_far = abs(size) > (1 if _name(eqn) == "atan" else _LEVEL)
-        cap = math.log(jnp.finfo(size.dtype).max)
-        y = f(choose(~is_far, m * jnp.exp(jnp.minimum(scale, cap - 1)), size))
-        if _name(eqn) != "atan":
-            return y
-        m, scale = _Scaled(choose(is_far, m, jnp.ones_like(size)), is_far * scale).normal()
-        return y - f(is_far * _Scaled(1 / m, -scale).at(0))  # up to a constant
+        if name != "atan":
+            return f(jnp.where(size > _LEVEL, lax.stop_gradient(y), y))
+        m, scale = self._value(atom).normal()
+        inverse = jnp.where(is_far, _Scaled(1 / m, -scale).at(0), c / (y * c))
+        return jnp.where(size <= 1, f(y), -f(inverse))  # up to a constant
 
     def _value(self, atom: Atom) -> _Scaled:
         pending = [atom] if self._of(atom) else []
@@ -182,6 +179,7 @@ class Overflows:
 
 
 def _sum(x: _Scaled, y: _Scaled) -> _Scaled:
+    x, y = (z if isinstance(z.scale, float) else z.normal() for z in (x, y))
     scale = jnp.maximum(x.scale, y.scale)
     return _Scaled(x.at(scale) + y.at(scale), scale)
 

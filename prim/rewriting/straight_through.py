@@ -1,7 +1,5 @@
 """Take a value from the user's code and its derivatives from an equal expression."""
 
-from contextlib import AbstractContextManager
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,7 +8,7 @@ from prim.core.op import builtin
 from prim.graph.types import Eqn
 
 # Name scopes, by which one repair tells the next what it need not do. Losing one costs only time.
-_CHOICE, _FINITE, _COVERED = "prim.choice", ".finite", "prim.covered"
+_CHOICE, _FINITE = "prim.choice", ".finite"
 
 
 @jax.custom_jvp
@@ -50,12 +48,3 @@ def is_choice(eqn: Eqn, is_finite: bool = False) -> bool:
     """Whether it is the select of a `choose`, which has `better` as its last operand."""
     scope = _CHOICE + _FINITE * is_finite
     return eqn.primitive is lax.select_n_p and scope in str(eqn.source_info.name_stack)
-
-
-def covering() -> AbstractContextManager[None]:
-    """A context for equations that serve only a formula whose series stands in for it."""
-    return jax.named_scope(_COVERED)
-
-
-def is_covered(eqn: Eqn) -> bool:
-    return _COVERED in str(eqn.source_info.name_stack)

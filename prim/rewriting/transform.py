@@ -10,6 +10,7 @@ from prim.graph import compat, jaxprs, library, walker
 from prim.graph.bodies import is_plain
 from prim.graph.calls import call_of
 from prim.graph.compat import Settings
+from prim.graph.cse import cse
 from prim.graph.dataflow import active_variables
 from prim.graph.environment import Environment
 from prim.graph.types import Eqn, Jaxpr, Value, Values
@@ -39,7 +40,7 @@ def rewritten(jaxpr: Jaxpr) -> Jaxpr:
     body, tracers = jaxprs.without_tracers(jaxpr)
     with Settings.current().lenient().entered():
         substituted = jax.make_jaxpr(lambda *xs: _substitute(body, xs))(*body.in_avals)
-        body = mask_unused(mask_locally_constant(substituted))
+        body = walker.inline(cse(mask_unused(mask_locally_constant(substituted))))
     constants = dict(zip([*body.constvars, *body.invars], [*body.consts, *tracers]))
     return compat.build_jaxpr(
         jaxpr, constants, body.invars[len(tracers) :], body.outvars, body.eqns

@@ -74,7 +74,7 @@ def test_what_the_table_says_of_dependence_and_linearity(name):
     for i, of_results, entries in zip(moving, jacobians, needed):
         for jacobian, sources, out in zip(of_results, batch_axes_of(eqn), chosen):
             if jacobian is not None and jacobian.any():
-                assert entries[jacobian[out].any(0)].all()
+                assert np.broadcast_to(entries, xs[i].shape)[jacobian[out].any(0)].all()
                 at = np.nonzero(jacobian)
                 assert all((at[b] == at[out.ndim + a]).all() for b, a in sources[i])
     if row.calculus is Calculus.LINEAR:

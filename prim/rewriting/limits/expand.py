@@ -20,11 +20,14 @@ from prim.core.series import Line, Series, Tangents
 from prim.graph import jaxprs, library, walker
 from prim.graph.bodies import bodies_of, form_of
 from prim.graph.constants import Constants
-from prim.graph.dataflow import is_complex, is_copy, is_inexact, shape_of
+from prim.graph.dataflow import is_complex, is_copy, is_inexact, shape_of, variables
 from prim.graph.environment import Environment
 from prim.graph.equations import our_op, traits_of
 from prim.graph.traits import Calculus, Form, Layout, Selects
-from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Shape, Value, Var
+from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Shape, Value, Values, Var
+from prim.graph.values import compact
+from prim.rewriting.limits import radius
+from prim.rewriting.limits.radius import Limit
 from prim.rewriting.limits.series import Laurent, NoSeries, sign_of
 
 _ARITHMETIC: dict[Primitive, Callable[..., Laurent]] = {
@@ -36,8 +39,7 @@ _ARITHMETIC: dict[Primitive, Callable[..., Laurent]] = {
     lax.square_p: lambda x: x * x,
     lax.sqrt_p: lambda x: x**0.5,
     lax.rsqrt_p: lambda x: x**-0.5,
-    lax.pow_p: lambda x, y: (y * x.log()).exp() if (p := y.number()) is None else x**p,
-    lax.exp_p: Laurent.exp,
+    lax.pow_p: lambda x, y: x ** y.number(),
     lax.log_p: Laurent.log,
 }
 _LOGIC: dict[Primitive, Callable[..., Laurent]] = {
@@ -113,13 +115,13 @@ class LocalSeries(NamedTuple):
         sides: its series on the right of the point, and then on the left if there is one.
         at: its value at the point itself, if it has one.
         view: how h has been moved on the way.
-        limits: the series hold only while each of these keeps the sign of its lowest term, +.
+        limits: how far from the point they hold.
     """
 
     sides: tuple[Laurent, ...]
     at: Laurent | None
     view: View = ()
-    limits: tuple[Laurent, ...] = ()
+    limits: tuple[Limit, ...] = ()
 
 
 class Formulas:
@@ -144,31 +146,44 @@ class Formulas:
 
     def expand(self, point: Point, width: int, unit: float = 1) -> list[tuple[Eqn, LocalSeries]]:
         """The equations that are functions of the point's value, in order. h is in `unit`s."""
-        tolerance = min(64 * float(jnp.finfo(point.var.aval.dtype).eps), 2**-7)
+        tolerance = min(16 * float(jnp.finfo(point.var.aval.dtype).eps), 2**-7)
         zero, centre = Laurent(width, tolerance, {}), point.centre
         try:
             start = zero.term(centre) if isinstance(centre, float) else self._fixed(centre, zero)
             steps = [zero.term(s * unit, 1) ** point.power for s in (1, -1)[: 2 - point.is_root]]
         except NoSeries:
             return []
-        germs = {point.var: LocalSeries(tuple(start + step for step in steps), start)}
+        known = {point.var: LocalSeries(tuple(start + step for step in steps), start)}
         pending, found = set(self._places.get(point.var, ())), []
         while pending:
             pending.remove(place := min(pending))
             eqn = self.jaxpr.eqns[place]
             try:
-                germ = self._germ(eqn, germs, point, zero)
+                local = self._of_result(eqn, known, point, zero)
             except NoSeries:
                 continue
-            germs[eqn.outvars[0]] = germ
-            found.append((eqn, germ))
+            known[eqn.outvars[0]] = local
+            found.append((eqn, local))
             pending.update(self._places.get(eqn.outvars[0], ()))
         return found
 
-    def _germ(
-        self, eqn: Eqn, germs: dict[Var, LocalSeries], point: Point, zero: Laurent
+    def series_of(
+        self, var: Var, point: Point, width: int, unit: float
+    ) -> tuple[LocalSeries, list[Eqn]]:
+        """That of one variable, and the equations that lead from the point's value to it."""
+        found, wanted, steps = dict(self.expand(point, width, unit)), {var}, list[Eqn]()
+        for eqn in reversed(found):
+            if eqn.outvars[0] in wanted:
+                wanted.update(variables(eqn.invars))
+                steps.append(eqn)
+        if not steps:
+            raise NoSeries
+        return found[steps[0]], steps[::-1]
+
+    def _of_result(
+        self, eqn: Eqn, known: dict[Var, LocalSeries], point: Point, zero: Laurent
     ) -> LocalSeries:
-        given = [None if isinstance(atom, Literal) else germs.get(atom) for atom in eqn.invars]
+        given = [None if isinstance(atom, Literal) else known.get(atom) for atom in eqn.invars]
         sides, _, view, _ = next(filter(None, given))
         if not _is_elementwise(eqn):
             raise NoSeries
@@ -178,11 +193,12 @@ class Formulas:
             more, (_, at, _, limits) = _view(eqn), given[0]
             _step(eqn, [sides[0]], [])
             move, view = partial(_moved, view=more), view + more if point.shape else ()
-            return LocalSeries((*map(move, sides),), at and move(at), view, (*map(move, limits),))
+            limits = tuple(limit._replace(series=move(limit.series)) for limit in limits)
+            return LocalSeries((*map(move, sides),), at and move(at), view, limits)
 
-        def operand(atom: Atom, germ: LocalSeries | None) -> LocalSeries:
-            if germ and germ.view == view:
-                return germ
+        def operand(atom: Atom, local: LocalSeries | None) -> LocalSeries:
+            if local and local.view == view:
+                return local
             fixed = self._fixed(atom, zero)
             return LocalSeries((fixed,) * len(sides), fixed)
 
@@ -238,7 +254,7 @@ def _is_plain_arithmetic(eqn: Eqn) -> bool:
     if len(eqn.outvars) > 1 or not all(is_inexact(atom.aval) for atom in eqn.invars):
         return False
     is_sum = eqn.primitive in (lax.add_p, lax.sub_p)
-    is_known = eqn.primitive in _ARITHMETIC or eqn.primitive is lax.integer_pow_p
+    is_known = eqn.primitive in (*_ARITHMETIC, lax.integer_pow_p, lax.exp_p)
     return is_copy(eqn) or (is_known and not is_sum)
 
 
@@ -250,24 +266,32 @@ def _is_elementwise(eqn: Eqn) -> bool:
     return is_copy(eqn) or traits_of(eqn).layout is Layout.ENTRYWISE
 
 
-def _sign(x: Laurent, limits: list[Laurent]) -> int:
+def _sign(x: Laurent, limits: list[Limit]) -> int:
     """Its sign near the point. That of a symbol is taken to be +, and is checked when it runs."""
     if x.number() == 0:
         return 0
     sign = 1 if sum(x.coefficient(x.lowest).terms.values()) >= 0 else -1
     if x.number() is None:
-        limits.append(x if sign > 0 else -x)
+        limits.append(Limit(x if sign > 0 else -x, is_signed=True))
     return sign
 
 
-def _size(x: Laurent, limits: list[Laurent]) -> Laurent:
+def _size(x: Laurent, limits: list[Limit]) -> Laurent:
     if x.terms:  # so that it holds for either sign of a symbol
         x *= x.term(1.0, 0, sign_of(min(x.terms, key=lambda key: key[0])[1]))
     return x * x.term(_sign(x, limits))
 
 
-def _step(eqn: Eqn, operands: Sequence[Laurent | None], limits: list[Laurent]) -> Laurent:
+def _step(eqn: Eqn, operands: Sequence[Laurent | None], limits: list[Limit]) -> Laurent:
     """One equation, on one side of the point. An operand that has no value there is None."""
+    found = _series_of(eqn, operands, limits)
+    if found.end < math.inf:
+        is_sum = eqn.primitive in (lax.add_p, lax.sub_p)
+        limits.append(radius.of_a_result(found, compact(operands) if is_sum else ()))
+    return found
+
+
+def _series_of(eqn: Eqn, operands: Sequence[Laurent | None], limits: list[Limit]) -> Laurent:
     primitive, first, row = eqn.primitive, operands[0], traits_of(eqn)
     if primitive in (lax.select_n_p, lax.cond_p):
         if first is None or (case := first.number()) is None:
@@ -294,6 +318,12 @@ def _step(eqn: Eqn, operands: Sequence[Laurent | None], limits: list[Laurent]) -
         return x.term(float(_sign(x - xs[1], limits) in _ORDERINGS[primitive]))
     if primitive in (lax.sqrt_p, lax.rsqrt_p, lax.pow_p) and x.lowest > 0 and len(x.terms) > 1:
         _sign(x, limits)  # past its next zero, a root is minus its series
+    if primitive is lax.pow_p and xs[1].number() is None:
+        limits.append(radius.of_a_result(logarithm := x.log()))
+        primitive, x = lax.exp_p, xs[1] * logarithm
+    if primitive is lax.exp_p:
+        limits.append(radius.of_an_argument(x))
+        return x.exp()
     if primitive in _ARITHMETIC:
         return _ARITHMETIC[primitive](*xs)
     greater = lambda a, b: a if _sign(a - b, limits) >= 0 else b
@@ -311,20 +341,20 @@ def _step(eqn: Eqn, operands: Sequence[Laurent | None], limits: list[Laurent]) -
         case lax.clamp_p:
             return -greater(-greater(x, xs[1]), -xs[2])
         case lax.atan2_p if xs[1].lowest <= 0 and _sign(xs[1], limits) > 0:
-            return _function(lax.atan_p, (), x * xs[1] ** -1)
+            return _function(lax.atan_p, (), x * xs[1] ** -1, limits)
     if row.selects is Selects.POSITIVE:
         return greater(x, x.term(0.0))
     if our_op(eqn) and not our_op(eqn).startswith("_"):  # type: ignore[union-attr]
         return _through(bodies_of(eqn)[0], xs, x, limits)
     if len(xs) == 1 and row.calculus is Calculus.SMOOTH and form_of(eqn) is None:
-        return _function(primitive, tuple(eqn.params.items()), x)
+        return _function(primitive, tuple(eqn.params.items()), x, limits)
     if len(xs) == 1 and row.op and library.function_of(eqn):
-        return _function(row.op, (), x)
+        return _function(row.op, (), x, limits)
     raise NoSeries
 
 
 def _through(
-    body: Jaxpr, xs: Sequence[Laurent | None], like: Laurent, limits: list[Laurent]
+    body: Jaxpr, xs: Sequence[Laurent | None], like: Laurent, limits: list[Limit]
 ) -> Laurent:
     def series(x: Value) -> Laurent | None:
         if x is None or isinstance(x, Laurent):
@@ -346,8 +376,11 @@ def _through(
     return found
 
 
-def _function(function: Primitive | str, params: Hashable, x: Laurent) -> Laurent:
+def _function(
+    function: Primitive | str, params: Hashable, x: Laurent, limits: list[Limit]
+) -> Laurent:
     start, rest = x.split()
+    limits.append(radius.of_an_argument(x))
     if (number := start.number()) is None:
         raise NoSeries
     count = 1 if rest.number() == 0 else 1 + math.ceil(x.width / rest.lowest)
@@ -368,15 +401,20 @@ def _taylor(function: Primitive | str, params: Value, x: float, count: int) -> l
         if isinstance(function, str)
         else partial(function.bind, **dict(params))
     )
-    with jax.enable_x64(True):
-        jaxpr = jax.make_jaxpr(lambda x: f(x))(np.float64(x))
-        with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False):
-            line = Line(Tangents(loop, False))
-            nodes, (y,) = line.graph(jaxpr, [Series([jnp.float64(x), jnp.float64(1)])])
-            for node in nodes:
-                node.extend(count - 1)
-            found = [0.0 if y[k] is None else float(y[k]) for k in range(count)]
-            step = 2.0**-30
-            slope = (float(f(jnp.float64(x + step))) - found[0]) / step
+
+    def coefficients() -> Values:
+        line, at = Line(Tangents(loop, False)), jnp.full((), x, np.float64)
+        nodes, (y,) = line.graph(
+            jax.make_jaxpr(lambda x: f(x))(at), [Series([at, jnp.ones_like(at)])]
+        )
+        for node in nodes:
+            node.extend(count - 1)
+        return [jnp.stack([0.0 if y[k] is None else y[k] for k in range(count)] + [f(at + step)])]
+
+    step = 2.0**-30
+    with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False):
+        jaxpr = jax.make_jaxpr(coefficients)()
+        *found, beside = Constants(jaxpr).value(jaxpr.outvars[0]).tolist()
+    slope = (beside - found[0]) / step
     is_kink = count > 1 and not math.isclose(slope, found[1], rel_tol=1e-3, abs_tol=1e-3)
     return found if all(map(math.isfinite, found)) and not is_kink else None

@@ -7,7 +7,7 @@ cancelled in it, as the odd powers of r do in `cos(r)` and the jump does in a gu
 
 import math
 from collections.abc import Container, Iterator
-from contextlib import nullcontext
+from contextlib import suppress
 from typing import NamedTuple
 
 import jax
@@ -25,7 +25,6 @@ from prim.rewriting import identities
 from prim.rewriting.limits.expand import Formulas, LocalSeries, Point
 from prim.rewriting.limits.series import NoSeries
 from prim.rewriting.limits.substitute import Patch, patch_for, smoothness, unit_for
-from prim.rewriting.straight_through import covering
 
 _FIRST_LOOK = 8  # terms, which show whether some cancel
 _ORDERINGS = (lax.lt_p, lax.le_p, lax.gt_p, lax.ge_p)
@@ -33,7 +32,7 @@ _ORDERINGS = (lax.lt_p, lax.le_p, lax.gt_p, lax.ge_p)
 
 class _Found(NamedTuple):
     point: Point
-    germ: LocalSeries
+    local: LocalSeries
 
 
 def with_series(jaxpr: Jaxpr) -> Jaxpr:
@@ -41,16 +40,11 @@ def with_series(jaxpr: Jaxpr) -> Jaxpr:
     if not any(_is_root(eqn) or _is_test(eqn) for eqn in jaxpr.eqns):
         return jaxpr
     body = cse(jaxpr)
-    found, covered = _search(body)
+    found = _search(body)
     formulas, patches = Formulas(body, found), dict[Var, Patch]()
-    for var, (point, germ) in found.items():
-        expand = lambda width, unit, var=var, point=point: _germ_of(
-            var, formulas, point, width, unit
-        )
-        try:
-            patches[var] = patch_for(point, var.aval.dtype, expand, unit_for(germ))
-        except NoSeries:
-            covered = set()
+    for var, (point, local) in found.items():
+        with suppress(NoSeries, OverflowError):
+            patches[var] = patch_for(point, var, formulas, unit_for(local, var.aval.dtype))
     if not patches:
         return jaxpr
     active = active_variables(body, (True,) * len(body.invars))
@@ -59,8 +53,7 @@ def with_series(jaxpr: Jaxpr) -> Jaxpr:
         around = Environment(body, args)
 
         def apply(eqn: Eqn, xs: Values) -> Values:
-            with nullcontext() if covered.isdisjoint(eqn.outvars) else covering():
-                pairs = zip(eqn.outvars, jaxprs.bind(eqn, xs))
+            around.update(pairs := list(zip(eqn.outvars, jaxprs.bind(eqn, xs))))
             return [patches[v].applied(y, around, active) if v in patches else y for v, y in pairs]
 
         return around.run(body, jaxprs.keeping_sources(apply))
@@ -68,37 +61,29 @@ def with_series(jaxpr: Jaxpr) -> Jaxpr:
     return jax.make_jaxpr(run)(*body.in_avals)
 
 
-def _germ_of(var: Var, formulas: Formulas, point: Point, width: int, unit: float) -> LocalSeries:
-    for eqn, germ in formulas.expand(point, width, unit):
-        if eqn.outvars[0] is var:
-            return germ
-    raise NoSeries
-
-
-def _search(jaxpr: Jaxpr) -> tuple[dict[Var, _Found], set[Var]]:
-    """The formulas to repair, and the values that serve nothing else."""
+def _search(jaxpr: Jaxpr) -> dict[Var, _Found]:
+    """The formulas to repair, but for those that serve only another of them."""
     formulas, bounds = Formulas(jaxpr), Bounds(jaxpr)
     active = active_variables(jaxpr, (True,) * len(jaxpr.invars))
     roots = [p for eqn in jaxpr.eqns for p in _zeros_of_roots(eqn, formulas, bounds, active)]
     guards = [p for eqn in jaxpr.eqns for p in _guarded_points(eqn, formulas, bounds, active)]
     found: dict[Var, _Found] = {}
     regions: dict[Point, set[Var]] = {}
-    order = lambda found: smoothness(found.germ, found.point)
+    order = lambda found: smoothness(found.local, found.point)
     for point in dict.fromkeys(roots + guards):
         if not point.is_root and any(point.var in regions[root] for root in roots):  # it is done
             continue
         steps = formulas.expand(point, _FIRST_LOOK)
         regions[point] = {point.var, *(eqn.outvars[0] for eqn, _ in steps)}
-        for var, germ in _improved(point, steps, formulas.around).items():
-            if var not in found or order(_Found(point, germ)) > order(found[var]):
-                found[var] = _Found(point, germ)
-    covered: set[Var] = set()
+        for var, local in _improved(point, steps, formulas.around).items():
+            if var not in found or order(_Found(point, local)) > order(found[var]):
+                found[var] = _Found(point, local)
     for point in dict.fromkeys(point for point, _ in found.values()):
-        whole = {var for var, f in found.items() if f.point == point and not f.germ.limits}
+        compares = lambda f: any(limit.is_signed for limit in f.local.limits)
+        whole = {var for var, f in found.items() if f.point == point and not compares(f)}
         inside = regions[point] - _needed(jaxpr, whole)
         found = {var: f for var, f in found.items() if f.point != point or var not in inside}
-        covered |= inside
-    return found, covered
+    return found
 
 
 def _improved(
@@ -107,14 +92,14 @@ def _improved(
     """The results that have more derivatives at the point than the chain rule gives them."""
     right = {point.var: 1 if point.is_root and point.power == 1 else math.inf}  # below this order
     found = {}
-    for eqn, germ in steps:
-        var, exists = eqn.outvars[0], smoothness(germ, point)
-        given = min(right.get(x, math.inf) for x in variables(eqn.invars)) if germ.at else 0
+    for eqn, local in steps:
+        var, exists = eqn.outvars[0], smoothness(local, point)
+        given = min(right.get(x, math.inf) for x in variables(eqn.invars)) if local.at else 0
         if not is_inexact(var.aval):
             given = exists
         elif exists > max(given, 1):
             if not identities.squares_a_root(eqn, around):
-                found[var] = germ
+                found[var] = local
             given = exists
         right[var] = min(given, exists)
     return found

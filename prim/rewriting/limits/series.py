@@ -35,16 +35,16 @@ def product(*factors: tuple[Monomial, float]) -> Monomial:
     for monomial, power in factors:
         for symbol, exponent in monomial:
             exponents[symbol] += exponent * power
-    reduced = ((s, e % 2 if _is_sign(s) else e) for s, e in exponents.items())
+    reduced = ((s, e % 2 if is_sign(s) else e) for s, e in exponents.items())
     return frozenset((s, e) for s, e in reduced if e)
 
 
-def _is_sign(symbol: Hashable) -> bool:
+def is_sign(symbol: Hashable) -> bool:
     return isinstance(symbol, Applied) and symbol.function == "sign"
 
 
 def sign_of(monomial: Monomial) -> Monomial:
-    sign = lambda s: s if _is_sign(s) else Applied("sign", frozenset({(frozenset({(s, 1)}), 1.0)}))
+    sign = lambda s: s if is_sign(s) else Applied("sign", frozenset({(frozenset({(s, 1)}), 1.0)}))
     return product(*((frozenset({(sign(s), 1)}), 1) for s, e in monomial if e % 2 == 1))
 
 

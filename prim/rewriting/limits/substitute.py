@@ -1,10 +1,10 @@
-"""Put a formula's series in its place, as far from the point as that is the more accurate."""
+"""Put a formula's series in its place: at its point, and near it where the two agree."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -16,43 +16,61 @@ from prim.graph.dataflow import among, is_copy
 from prim.graph.environment import Environment
 from prim.graph.equations import traits_of
 from prim.graph.traits import Selects
-from prim.graph.types import Array, Atom, Value, Var
+from prim.graph.types import Array, Atom, Eqn, Value, Var
 from prim.graph.values import add_all
+from prim.ops._scalar import with_errors
 from prim.rewriting import identities
-from prim.rewriting.limits.expand import LocalSeries, Point, viewed
+from prim.rewriting.limits import radius
+from prim.rewriting.limits.expand import Formulas, LocalSeries, Point, viewed
 from prim.rewriting.limits.powers import sum_of_powers, without_derivatives
-from prim.rewriting.limits.series import ONE, Applied, Laurent, Monomial, NoSeries, product, raised
+from prim.rewriting.limits.series import (
+    ONE,
+    Applied,
+    Laurent,
+    Monomial,
+    NoSeries,
+    is_sign,
+    product,
+    raised,
+)
 from prim.rewriting.straight_through import choose, straight_through
 
 _TERMS = 32  # of a series with numbers for coefficients
 _MOST_PARTS = 4  # such series to a formula. With more, its coefficients are computed as it runs.
 
+_SLACK = 32  # a series agrees with its formula within this many bounds on the rounding error
+
 Sum = Iterable[tuple[Monomial, float]]
 
 
-def smoothness(germ: LocalSeries, point: Point) -> float:
+def smoothness(local: LocalSeries, point: Point) -> float:
     """The lowest order of derivative that does not exist at the point."""
-    right = germ.sides[0]
-    if right.lowest < 0 or right.end <= 1 or not (germ.at or point.is_root):
+    right = local.sides[0]
+    if right.lowest < 0 or right.end <= 1 or not (local.at or point.is_root):
         return 0
-    if germ.at and (germ.at - right.coefficient(0)).terms:
+    if local.at and (local.at - right.coefficient(0)).terms:
         return 0
-    return min((k for k, _ in _halves(germ)[1].terms), default=math.inf)
+    return min((k for k, _ in _halves(local)[1].terms), default=math.inf)
 
 
-def _halves(germ: LocalSeries) -> tuple[Laurent, Laurent]:
+def _halves(local: LocalSeries) -> tuple[Laurent, Laurent]:
     """The smooth terms, and those that are also multiplied by the sign of h."""
-    right, left = germ.sides[0], germ.sides[-1]
+    right, left = local.sides[0], local.sides[-1]
     turned = left.of((((k, m), -c if k % 2 else c) for (k, m), c in left.terms.items()), left.end)
     return (right + turned) * right.term(0.5), (right - turned) * right.term(0.5)
 
 
-def unit_for(germ: LocalSeries) -> float:
+def _radii(local: LocalSeries, dtype: np.dtype) -> radius.Radii:
+    right = local.sides[0]
+    first = min((k for k, _ in right.terms if k), default=0)
+    limits = [*local.limits, *map(radius.of_a_result, local.sides)]
+    return radius.radii(limits, max(2, min(right.end - first, right.width)), dtype)
+
+
+def unit_for(local: LocalSeries, dtype: np.dtype) -> float:
     """A size of h at which the terms are alike, so that their factors stay in range."""
-    sizes = {k: abs(c) for (k, _), c in germ.sides[0].terms.items() if k > 0}
-    sizes = sizes if len(sizes) > 1 else {0: 1.0} | sizes
-    low, high = min(sizes), max(sizes)
-    return math.exp((math.log(sizes[low]) - math.log(sizes[high])) / (high - low or 1))
+    radii = _radii(local, dtype)
+    return radii.get(ONE, min(radii.values(), default=1.0))
 
 
 class _Part(NamedTuple):
@@ -68,46 +86,56 @@ class Patch:
     """
     Attributes:
         scale: the series are in `scale * h / unit`, or for a root in `scale * (h / unit) ** 2`.
-        radius: in that scaled h, or None if it depends on the factors.
+        step: the largest that this scaled h gets, or None if each part is a single power.
+        steps: the formula's equations.
     """
 
     point: Point
-    germ: LocalSeries
+    local: LocalSeries
     unit: float
     scale: Monomial
     parts: list[_Part]
-    radius: float | None
+    radii: radius.Radii
+    step: float | None
+    steps: list[Eqn]
 
     def applied(self, y: Array, around: Environment, active: Container[Var]) -> Array:
-        point, germ, power = self.point, self.germ, 1 + self.point.is_root
+        point, local, power = self.point, self.local, 1 + self.point.is_root
         x = self._variable(around)
-        v = (viewed(x, germ.view) * self.unit**-power).astype(y.dtype)
+        v = (viewed(x, local.view) * self.unit**-power).astype(y.dtype)
         frozen, symbols = lax.stop_gradient(v), _Symbols(around, y.dtype)
-        is_sound = symbols.checked([(self.scale, 1), *(t for p in self.parts for t in p.factor)])
-        scale, factors = symbols.monomial(self.scale), [symbols.sum(p.factor) for p in self.parts]
-        radius: Value = self.radius
-        end = germ.sides[0].end
-        if radius is None:
-            sizes = [(min(p.terms), abs(lax.stop_gradient(f))) for p, f in zip(self.parts, factors)]
-            radius = _radius_of_any(sizes, y.dtype)
-        near = is_sound & (abs(frozen * lax.stop_gradient(scale)) < radius**power)
-        near &= point.is_bounded or frozen >= 0
-        for limit in germ.limits:
-            near &= symbols.keeps_its_sign(limit, abs(frozen), power)
-        near = jnp.broadcast_to(near, jnp.broadcast_shapes(jnp.shape(near), v.shape))
-        step = 1 if self.radius in (None, math.inf) else self.radius
-        z = choose(near, v, jnp.zeros_like(frozen)) * (scale * step**-power)
+        near = symbols.within(self.radii, abs(frozen), power) & (point.is_bounded or frozen >= 0)
+        for series, is_signed in local.limits:
+            lead = series.coefficient(series.lowest) if is_signed else None
+            if lead and lead.number() is None:
+                near &= symbols.sum((m, c) for (_, m), c in lead.terms.items()) > 0
+        near &= symbols.checked([(self.scale, 1), *(t for p in self.parts for t in p.factor)])
+        step, end = self.step or 1, local.sides[0].end / power
+        z = choose(near, v, jnp.zeros_like(frozen)) * (symbols.monomial(self.scale) * step**-power)
         total: list[Value] = []
-        for factor, (_, terms, is_signed) in zip(factors, self.parts):
+        for factor, terms, is_signed in self.parts:
             powers = {k / power: c * step**k for k, c in terms.items()}
-            part = sum_of_powers(z, powers, end / power if self.radius or not total else math.inf)
+            part = sum_of_powers(z, powers, end if self.step or not total else math.inf)
             if is_signed and not point.is_root:
                 part *= jnp.sign(frozen)
-            total.append(factor * part)
+            total.append(symbols.sum(factor) * part)
         if (kink := self._kink(x, around, active)) is not None:
-            total.append(viewed(kink, germ.view).astype(y.dtype))
-        series = add_all(total) if total else jnp.zeros_like(y)
-        return straight_through(choose(near, series, y, germ.at is not None), lax.stop_gradient(y))
+            total.append(viewed(kink, local.view).astype(y.dtype))
+        series, value = add_all(total) if total else jnp.zeros_like(y), lax.stop_gradient(y)
+        near &= (frozen == 0) | ~(abs(lax.stop_gradient(series) - value) > self._loss(around))
+        return straight_through(choose(near, series, y, local.at is not None), value)
+
+    def _loss(self, around: Environment) -> Array:
+        """A bound on the rounding error in the formula's value."""
+        start = jnp.asarray(around.frozen(self.point.var))
+        info, errors = jnp.finfo(start.dtype), {self.point.var: abs(start)}
+        for eqn in self.steps:
+            known = among(eqn.invars, errors)
+            xs = [(around.frozen(x), errors[x] if k else None) for x, k in zip(eqn.invars, known)]
+            if (error := with_errors(eqn, xs)[0][1]) is not None:
+                underflows = eqn.primitive in (lax.mul_p, lax.integer_pow_p, lax.pow_p)
+                errors[eqn.outvars[0]] = error + float(info.tiny / info.eps) * underflows
+        return errors.get(self.steps[-1].outvars[0], 0) * (_SLACK * float(info.eps))
 
     def _variable(self, around: Environment) -> Array:
         """h, or for a root its square."""
@@ -119,7 +147,7 @@ class Patch:
 
     def _kink(self, x: Array, around: Environment, active: Container[Var]) -> Array | None:
         """r ** k has k - 1 derivatives if r is the root of a sum of squares, and else half that."""
-        point, k = self.point, smoothness(self.germ, self.point)
+        point, k = self.point, smoothness(self.local, self.point)
         if point.power == 2 and _is_clipped(point.var, around, active):
             return without_derivatives(x, jnp.array(2), 2)
         if k == math.inf:
@@ -129,84 +157,49 @@ class Patch:
         return without_derivatives(x, jnp.where(is_flat, int(k), least), least)
 
 
-def patch_for(
-    point: Point, dtype: np.dtype, expand: Callable[[int, float], LocalSeries], unit: float
-) -> Patch:
-    """`expand` gives the formula's series, to a number of terms and in a unit of h."""
-    info = jnp.finfo(dtype)
-    germ = expand(16 if info.bits > 32 else 12, unit)
-    scale = _scale(germ, point)
-    is_simple = len(_parts(germ, point, scale)) <= _MOST_PARTS
-    germ = expand(_TERMS, unit) if is_simple else germ
-    if smoothness(germ, point) <= 1:
+def patch_for(point: Point, var: Var, formulas: Formulas, unit: float) -> Patch:
+    """For the formula that ends in `var`."""
+    info, power = jnp.finfo(var.aval.dtype), 1 + point.is_root
+    local, steps = formulas.series_of(var, point, 16 if info.bits > 32 else 12, unit)
+    scale = _scale(local, point)
+    is_simple = len(_parts(local, point, scale)) <= _MOST_PARTS
+    local, steps = formulas.series_of(var, point, _TERMS, unit) if is_simple else (local, steps)
+    if smoothness(local, point) <= 1 or not float(info.tiny) < unit**-power < float(info.max):
         raise NoSeries
+    radii = _radii(local, var.aval.dtype)
     if is_simple:
-        parts, end = _parts(germ, point, scale), germ.sides[0].end
-        radius = min(
-            (_radius(part.terms, end, float(info.eps)) for part in parts), default=math.inf
-        )
-        radius = 0.25 if end < radius == math.inf else radius
-        patch = Patch(point, germ, unit, scale, parts, radius)
-    else:
-        parts = [
-            _Part([(m, c) for (j, m), c in half.terms.items() if j == k], {k: 1.0}, bool(is_signed))
-            for is_signed, half in enumerate(_halves(germ))
-            for k in sorted({k for k, _ in half.terms})
-        ]
-        patch = Patch(point, germ, unit, ONE, parts, None)
-    if not float(info.tiny) < unit ** -(1 + point.is_root) < float(info.max):
-        raise NoSeries
-    return patch
+        key = frozenset((s, e / power) for s, e in scale)
+        step = radii.get(key, 1.0) if local.sides[0].end == math.inf else radii.setdefault(key, 1.0)
+        return Patch(point, local, unit, scale, _parts(local, point, scale), radii, step, steps)
+    parts = [
+        _Part([(m, c) for (j, m), c in half.terms.items() if j == k], {k: 1.0}, bool(is_signed))
+        for is_signed, half in enumerate(_halves(local))
+        for k in sorted({k for k, _ in half.terms})
+    ]
+    return Patch(point, local, unit, ONE, parts, radii, None, steps)
 
 
-def _scale(germ: LocalSeries, point: Point) -> Monomial:
+def _scale(local: LocalSeries, point: Point) -> Monomial:
     """The monomial that goes with each power of h, or for a root with each power of its square."""
-    monomials = {k: m for k, m in germ.sides[0].terms if k}
+    monomials = {k: m for k, m in local.sides[0].terms if k}
     monomials = monomials if len(monomials) > 1 else {0: ONE} | monomials
     if len(monomials) == 1:
         return ONE
     low, high = sorted(monomials)[:2]
     ratio = product((monomials[high], 1), (monomials[low], -1))
     whole = ((s, int(e * (1 + point.is_root) / (high - low))) for s, e in ratio)
-    is_sign = lambda s: isinstance(s, Applied) and s.function == "sign"
     return frozenset((s, e) for s, e in whole if e and not is_sign(s))
 
 
-def _parts(germ: LocalSeries, point: Point, scale: Monomial) -> list[_Part]:
+def _parts(local: LocalSeries, point: Point, scale: Monomial) -> list[_Part]:
     found: dict[tuple[Monomial, bool], dict[int, float]] = defaultdict(dict)
-    for is_signed, half in enumerate(_halves(germ)):
+    for is_signed, half in enumerate(_halves(local)):
         for (k, monomial), c in half.terms.items():
             factor = product((monomial, 1), (raised(scale, k / (1 + point.is_root)), -1))
             found[factor, bool(is_signed)][k] = c
     return [
         _Part([(factor, 1.0)], terms, is_signed) for (factor, is_signed), terms in found.items()
     ]
-
-
-def _radius(terms: dict[int, float], end: float, eps: float) -> float:
-    """Within it the terms fall by a third each, and the last are lost in a sixth derivative's
-    rounding. The formula itself has lost few digits at that distance."""
-    first, *later = sorted(k for k in terms if k) or [0]
-    reach = lambda k, margin: (margin * abs(terms[first] / terms[k])) ** (1 / (k - first))
-    tail = [reach(k, eps / k ** (6 if eps < 1e-10 else 4)) for k in later if k >= end - 4]
-    return min([reach(k, 1) / 3 for k in later] + tail, default=math.inf)
-
-
-def _radius_of_any(sizes: list[tuple[int, Array]], dtype: np.dtype) -> Array:
-    """That for coefficients known only as it runs, any of which may be 0."""
-    sizes = sorted(sizes, key=lambda pair: pair[0])
-    reach = lambda j, a, k, b: jnp.where(b == 0, jnp.inf, (a / b) ** (1 / (k - j)))
-    reaches = [
-        _least(reach(j, a, k, b) for k, b in sizes[-3:] if k > j)
-        for j, a in sizes[:3]
-        if j < sizes[-1][0]
-    ]
-    largest = reduce(jnp.maximum, reaches, jnp.finfo(dtype).tiny ** 0.25)
-    return jnp.minimum(largest / (24 if jnp.finfo(dtype).bits > 32 else 8), jnp.finfo(dtype).max)
-
-
-def _least(sizes: Iterable[Value]) -> Value:
-    return reduce(jnp.minimum, [np.inf, *sizes])
 
 
 class _Symbols:
@@ -252,16 +245,20 @@ class _Symbols:
         self.value = cache(self._value)
         return self._is_sound
 
-    def keeps_its_sign(self, limit: Laurent, size: Array, power: int) -> Value:
-        """Where the lowest term of a series is positive and outweighs the next. `size` is that of
-        h to the power."""
-        first, *later = sorted({k for k, _ in limit.terms})[:4]
-        of = lambda k: lax.stop_gradient(
-            self.sum((m, c) for (j, m), c in limit.terms.items() if j == k)
-        )
-        lead = of(first)
-        reaches = ((lead / abs(of(k)) / 3 ** (k - first)) ** (power / (k - first)) for k in later)
-        return (lead > 0) & (size < _least(reaches))
+    def within(self, radii: radius.Radii, size: Array, power: int) -> Value:
+        """Where h is within all the radii. `size` is that of h to the power."""
+        near = size <= radii[ONE] ** power if ONE in radii else np.True_
+        if not (keys := [key for key in radii if key]):
+            return near
+        symbols = sorted({s for key in keys for s, _ in key}, key=self._rank)
+        dtype = jnp.promote_types(self._dtype, np.float32)
+        rates: Value = -np.log([radii[key] for key in keys]).astype(dtype)
+        for symbol in symbols:
+            x = jnp.maximum(abs(lax.stop_gradient(self.value(symbol))), jnp.finfo(dtype).tiny)
+            rates = rates + jnp.log(x)[..., None] * np.array(
+                [dict(k).get(symbol, 0) for k in keys], dtype
+            )
+        return near & (size <= jnp.exp(-power * rates.max(-1)))
 
 
 def _is_clipped(atom: Atom, around: Environment, active: Container[Var]) -> bool:

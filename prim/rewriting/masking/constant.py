@@ -2,7 +2,8 @@
 
 Such an entry has a slope of 0, which an infinite slope after it would turn into NaN. It comes from
 a constant, the flat side of a selection, a value less itself, or a constant 0 or infinity that
-absorbs what it meets. This plan is made from the jaxpr's structure. `plateaus.py` runs it.
+absorbs what it meets. This plan is made from the jaxpr's structure.
+`constant_masks.py` runs it.
 """
 
 import operator
@@ -10,7 +11,6 @@ from collections.abc import Iterable, Sequence
 from enum import Flag, auto
 from functools import reduce
 
-import jax
 import numpy as np
 from jax import lax
 
@@ -31,7 +31,7 @@ from prim.graph.equations import (
     traits_of,
 )
 from prim.graph.sameness import Sameness
-from prim.graph.traits import Form, Layout, Selects, Singular
+from prim.graph.traits import Calculus, Form, Layout, Selects, Singular
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Mask, Value, Var
 from prim.rewriting.masking.regions import is_region
 from prim.rewriting.straight_through import is_choice
@@ -63,7 +63,7 @@ def _union(several: Iterable[Held]) -> Held:
 
 
 def _in_constant(value: Value) -> Held:
-    if isinstance(value, jax.core.Tracer) or not isinstance(jax.typeof(value).dtype, np.dtype):
+    if value is None:
         return Held.FINITE
     x = np.asarray(value)
     found = x == 0, np.isfinite(x) & (x != 0), x == np.inf, x == -np.inf
@@ -123,7 +123,7 @@ class Constancy:
         self.jaxpr = jaxpr = cse(walker.inline(jaxpr, lambda e: is_plain(e) and not call_of(e)))
         self.active, self._bounds = active_variables(jaxpr, active), Bounds(jaxpr)
         self._around = Environment(jaxpr, [None] * len(jaxpr.invars))
-        self._constants = Constants(jaxpr)
+        self.constants = Constants(jaxpr)
         self.inner: dict[Eqn, list[Constancy]] = {}
         self.same: dict[Eqn, Sameness] = {}
         self.hazards: set[Eqn] = set()
@@ -133,20 +133,21 @@ class Constancy:
             given = [Held.INFINITE if var in self.unbounded else Held.NONE for var in jaxpr.invars]
         self._held = dict(zip(jaxpr.invars, given))
         self._frozen: set[Var] = set()
-        self._raw = dict(zip(jaxpr.constvars, jaxpr.consts))
         for eqn in jaxpr.eqns:
-            self._held.update(zip(eqn.outvars, self._of_results(eqn)))
+            if not all(var in self.constants for var in eqn.outvars):
+                self._held.update(zip(eqn.outvars, self._of_results(eqn)))
 
     def held(self, atom: Atom) -> Held:
         if isinstance(atom, Literal):
             return _in_constant(atom.val)
         if atom not in self._held:
-            self._held[atom] = _in_constant(self._raw[atom])
+            self._held[atom] = _in_constant(self.constants.narrow(atom, compiles=False))
         return self._held[atom] or (Held.NONE if atom in self.active else Held.FINITE)
 
     def want(self, outputs: Mask) -> bool:
         """Take note of the outputs that are asked about. Returns whether it has hazards."""
-        ask = lambda atoms: self.wanted.update(v for v in variables(atoms) if self.held(v))
+        is_asked = lambda var: var not in self.constants and self.held(var)
+        ask = lambda atoms: self.wanted.update(v for v in variables(atoms) if is_asked(v))
         ask(atom for atom, chosen in zip(self.jaxpr.outvars, outputs) if chosen)
         for eqn in reversed(self.jaxpr.eqns):
             chosen = among(eqn.outvars, self.wanted)
@@ -174,7 +175,7 @@ class Constancy:
             return [Held.NONE] * count
         held = self._of_a_result(eqn, xs)
         is_difference = eqn.primitive is lax.sub_p or our_op(eqn) == "subtract"
-        if is_difference and (same := Sameness(eqn, self._around, self.active, self._constants)):
+        if is_difference and (same := Sameness(eqn, self._around, self.active, self.constants)):
             self.same[eqn], held = same, held | Held.ZERO
         if held and reaches_outside(eqn):
             return [Held.NONE] * count
@@ -208,8 +209,15 @@ class Constancy:
             return xs[0]
         if row.selects is Selects.POSITIVE:
             return xs[0] | Held.ZERO
+        if primitive is lax.select_n_p:
+            return _union(
+                x & ~Held.ZERO if self._guards(eqn, i) else x for i, x in enumerate(xs[1:])
+            )
         if picks(eqn) or is_copy(eqn):
             return _union(xs[row.data])
+        if row.calculus is Calculus.BILINEAR and row.layout is not Layout.ENTRYWISE:
+            # Nothing finite comes of an infinity in a matrix product.
+            xs = [x & Held.FINITE for x in xs]
         if primitive in (lax.sub_p, lax.neg_p):
             xs = [*xs[:-1], _negated(xs[-1])]
         if not all(xs) and not _union(xs) & absorbs(eqn):
@@ -236,6 +244,14 @@ class Constancy:
         other = Held.OTHER if all(Held.OTHER in x for x in xs) else Held.NONE
         return zero | other | (Held.INFINITE | Held.ZERO if is_infinite else Held.NONE)
 
+    def _guards(self, eqn: Eqn, case: int) -> bool:
+        """Whether a select takes this case only where it is not 0, as in `where(x == 0, 1, x)`."""
+        test = self._around.producer(self._around.source(eqn.invars[0]), *COMPARISONS)
+        if test is None or self._around.number(test.invars[1]) != 0:
+            return False
+        is_tested = self._around.source(test.invars[0]) is self._around.source(eqn.invars[1 + case])
+        return is_tested and case != (test.primitive in (lax.eq_p, lax.le_p, lax.ge_p))
+
     def _is_hazard(self, eqn: Eqn, xs: list[Held]) -> bool:
         if traits_of(eqn).is_exponential or traits_of(eqn).singular is Singular.NO_LOGITS:
             return Held.HIGH in _union(xs)
@@ -257,7 +273,7 @@ class Constancy:
         if i and xs == [Held.ZERO] * 2:  # 0 / 0 has no value, as in a softmax of no logits
             return False
         x = eqn.invars[i]
-        is_known = x in self._constants or x in self.active
+        is_known = x in self.constants or x in self.active
         return Held.ZERO in xs[i] and self._bounds[x][0] <= 0 and (is_known or not i)
 
     def _of_bodies(self, eqn: Eqn, xs: list[Held]) -> list[Held]:

@@ -15,8 +15,19 @@ from jax import lax
 from prim.graph import bodies, jaxprs, walker
 from prim.graph.batch_axes import BatchAxes, batch_axes_of
 from prim.graph.dataflow import among, is_copy, shape_of, uses_references
-from prim.graph.dependence import Entries, along_batch_axes, either, moved_on
+from prim.graph.dependence import (
+    Entries,
+    along_batch_axes,
+    either,
+    is_case,
+    moved_on,
+    needed,
+    with_rank,
+)
+from prim.graph.environment import Environment
 from prim.graph.equations import our_op, traits_of
+from prim.graph.folding import fold
+from prim.graph.index_maps import narrowest, numpy_for
 from prim.graph.linearity import data_places
 from prim.graph.traits import Layout, Selects
 from prim.graph.types import Array, Atom, Eqn, Jaxpr, Literal, Value, Values, Var
@@ -61,17 +72,25 @@ def _all(masks: Sequence[Entries]) -> Entries:
     return reduce(operator.and_, [mask for mask in masks if mask is not np.True_] or [np.True_])
 
 
+def _tidied(mask: Entries, var: Var) -> Entries:
+    if mask is None or (numpy_for(mask) is np and not mask.any()):
+        return None
+    return with_rank(mask, len(shape_of(var)))
+
+
 def _whole(mask: Entries, atom: Atom) -> Entries:
     return None if mask is None else jnp.broadcast_to(mask, shape_of(atom))
 
 
 def _gate(constant: Entries, x: Array) -> Array:
-    return x if constant is None else choose(~constant, x, lax.stop_gradient(x))
+    if constant is None or (numpy_for(constant) is np and not constant.any()):
+        return x
+    return choose(~constant, x, lax.stop_gradient(x))
 
 
 class _Run:
     def __init__(self, plan: Constancy, args: Sequence[Pair]) -> None:
-        self.plan, self.values = plan, jaxprs.Bindings(plan.jaxpr, [x for x, _ in args])
+        self.plan, self.values = plan, Environment(plan.jaxpr, [x for x, _ in args])
         self.masks: dict[Var, Entries] = {
             var: mask for var, (_, mask) in zip(plan.jaxpr.invars, args) if mask is not None
         }
@@ -79,7 +98,7 @@ class _Run:
     def results(self) -> list[Pair]:
         plan = self.plan
         outs = self.values.run(plan.jaxpr, jaxprs.keeping_sources(self._apply))
-        wanted = [isinstance(a, Literal) or a in plan.wanted for a in plan.jaxpr.outvars]
+        wanted = [a in plan.constants or a in plan.wanted for a in plan.jaxpr.outvars]
         masks = (_whole(self.mask(a), a) if w else None for a, w in zip(plan.jaxpr.outvars, wanted))
         return list(zip(outs, masks))
 
@@ -88,8 +107,13 @@ class _Run:
             return np.True_
         return self.masks.get(atom, None if atom in self.plan.active else np.True_)
 
-    def _frozen(self, atom: Atom) -> Array:
-        return lax.stop_gradient(jnp.asarray(self.values.read(atom)))
+    def _frozen(self, atom: Atom) -> Value:
+        if self.plan.constants.narrow(atom, compiles=False) is not None:
+            return self.plan.constants.value(atom)
+        return jnp.asarray(self.values.frozen(atom))
+
+    def _narrow(self, atom: Atom) -> Value:
+        return narrowest(x) if isinstance(x := self._frozen(atom), np.ndarray) else x
 
     def _apply(self, eqn: Eqn, xs: Values) -> Values:
         plan = self.plan
@@ -102,14 +126,13 @@ class _Run:
         if plan.active.isdisjoint(eqn.outvars):
             self.masks.update(dict.fromkeys(eqn.outvars, self._steady(eqn)))
             return ys
-        masks = self._of_results(eqn)
+        masks = [_tidied(m, var) for m, var in zip(self._of_results(eqn), eqn.outvars)]
         self.masks.update(zip(eqn.outvars, masks))
         if eqn not in plan.hazards:
             return ys
         active, is_entrywise = among(eqn.invars, plan.active), len(ys) == 1 and _is_entrywise(eqn)
         if is_entrywise and (run := widened(eqn)):  # an operand is gated after it is broadcast
-            whole = _whole(masks[0], eqn.outvars[0])
-            ys = run([_gate(whole, x) if s else x for x, s in zip(xs, active)])
+            ys = run([_gate(masks[0], x) if s else x for x, s in zip(xs, active)])
         else:
             given = zip(eqn.invars, xs, active)
             ys = jaxprs.bind(eqn, [_gate(self.mask(a), x) if s else x for a, x, s in given])
@@ -117,7 +140,7 @@ class _Run:
 
     def _through(self, eqn: Eqn, xs: Values) -> Values:
         plans = dict(zip((body.jaxpr for body in bodies.bodies_of(eqn)), self.plan.inner[eqn]))
-        is_given = lambda atom: isinstance(atom, Literal) or atom in self.plan.wanted
+        is_given = lambda atom: atom in self.plan.constants or atom in self.plan.wanted
         masks = [_whole(self.mask(a), a) if is_given(a) else None for a in eqn.invars]
         if is_region(eqn):
             run = lambda body, pairs: _Run(plans[body.jaxpr], pairs).results()
@@ -132,13 +155,13 @@ class _Run:
         """A predicate has no derivative, but is not constant where it is about to change."""
         masks = list(map(self.mask, eqn.invars))
         if eqn.primitive in (*COMPARISONS, lax.sign_p) and any(among(eqn.invars, self.plan.active)):
-            a, b = [*map(self._frozen, eqn.invars), 0][:2]
+            a, b = [*map(self._narrow, eqn.invars), 0][:2]
             return either([a != b, _all(masks)])
         if all(mask is np.True_ for mask in masks) or any(among(eqn.invars, self.plan.active)):
             return np.True_
         if eqn.primitive in (lax.and_p, lax.or_p) and eqn.outvars[0].aval.dtype == bool:
             is_or = eqn.primitive is lax.or_p  # one operand may settle it
-            settled = (m & (self._frozen(a) == is_or) for a, m in zip(eqn.invars, masks))
+            settled = (m & (self._narrow(a) == is_or) for a, m in zip(eqn.invars, masks))
             return either([_all(masks), *settled])
         if len(eqn.outvars) == 1 and (_is_entrywise(eqn) or is_copy(eqn)):
             return self._of_results(eqn)[0]
@@ -150,50 +173,45 @@ class _Run:
             return [masks[0]]
         if _is_entrywise(eqn):
             return [either([_all(masks), self._settled(eqn, masks)])] * len(eqn.outvars)
-        if eqn.primitive is lax.reduce_sum_p and jnp.ndim(masks[0]):
-            return [masks[0].all(eqn.params["axes"])]
         active = [
-            _whole(np.True_ if mask is None else ~mask, atom) if atom_moves else None
-            for mask, atom, atom_moves in zip(masks, eqn.invars, (m is not np.True_ for m in masks))
+            None
+            if mask is np.True_
+            else with_rank(np.True_ if mask is None else ~mask, x.aval.ndim)
+            for mask, x in zip(masks, eqn.invars)
         ]
-        if eqn.primitive is lax.broadcast_in_dim_p and masks[0] is not None:
-            new = set(range(len(eqn.params["shape"]))) - set(eqn.params["broadcast_dimensions"])
-            return [jnp.expand_dims(masks[0], tuple(new)) if jnp.ndim(masks[0]) else masks[0]]
         if row.layout is Layout.MOVES:
             return [~out for out in moved_on(eqn, active, self._frozen)]
         if row.layout is Layout.WRITES:
             return [~_written(eqn, active, self._frozen(eqn.invars[1]))]
         if row.layout is Layout.RUNNING:
-            chosen = jnp.asarray(active[0], np.int8)
-            return [lax.cummax(chosen, eqn.params["axis"], eqn.params["reverse"]) == 0]
-        reached = lambda entries, batch_axes, var: along_batch_axes(
-            entries, BatchAxes(t[::-1] for t in batch_axes), shape_of(var)
-        )
+            turned = eqn.replace(params=eqn.params | {"reverse": not eqn.params["reverse"]})
+            return [~needed(turned, 0, active, self._frozen)]
+
+        def unreached(entries: Entries, pairs: BatchAxes, var: Var) -> Entries:
+            return ~along_batch_axes(entries, (pair[::-1] for pair in pairs), var.aval.ndim)
+
         outs = [
-            _all(
-                [
-                    ~reached(active[i], batch_axes, var)
-                    for i, batch_axes in sources.items()
-                    if active[i] is not None
-                ]
-            )
-            for var, sources in zip(eqn.outvars, batch_axes_of(eqn))
+            _all([unreached(active[i], s[i], var) for i in s if active[i] is not None])
+            for var, s in zip(eqn.outvars, batch_axes_of(eqn))
         ]
         if eqn.primitive is lax.dot_general_p:  # a row of constant zeros
             (out,), (sources,) = eqn.outvars, batch_axes_of(eqn)
             for i, atom in enumerate(eqn.invars):
                 if Held.ZERO in self.plan.held(atom) and masks[i] is not None:
-                    outs[0] |= ~reached(~(masks[i] & (self._frozen(atom) == 0)), sources[i], out)
+                    others = with_rank(~(masks[i] & (self._narrow(atom) == 0)), atom.aval.ndim)
+                    outs[0] = outs[0] | unreached(others, sources[i], out)
         return outs
 
     def _settled(self, eqn: Eqn, masks: list[Entries]) -> Entries:
         """Where an elementwise result is constant although an operand is not."""
-        selects, xs = traits_of(eqn).selects, list(map(self._frozen, eqn.invars))
+        selects, xs = traits_of(eqn).selects, list(map(self._narrow, eqn.invars))
         both = lambda i, entries: _all([masks[i], entries])
         if is_choice(eqn):
             return either([both(1, ~xs[0]), both(2, xs[0])])
         if selects is Selects.CASE:
-            cases = (both(i, xs[0].astype(int) == i - 1) for i in range(1, len(xs)))
+            cases = (
+                both(i, is_case(xs[0], i - 1)) for i in range(1, len(xs)) if masks[i] is not None
+            )
             return both(0, either(cases))
         if selects is Selects.POSITIVE:
             return xs[0] < 0
@@ -206,11 +224,15 @@ class _Run:
             return either([both(0, beats(*xs)), both(1, beats(*xs[::-1]))])
         found = [self.plan.same[eqn].entries(self.values.read)] if eqn in self.plan.same else []
         for i, atom in enumerate(eqn.invars):
-            if (held := self.plan.held(atom) & absorbs(eqn)) and len(xs) > 1:
+            if (
+                (held := self.plan.held(atom) & absorbs(eqn))
+                and len(xs) > 1
+                and masks[i] is not None
+            ):
                 y = self._frozen(eqn.outvars[0])
                 zero = xs[i] == 0 if Held.ZERO in held else None
-                infinite = jnp.isinf(xs[i]) if held & Held.INFINITE else None
-                found.append(both(i, either([zero, infinite]) & ((y == 0) | jnp.isinf(y))))
+                infinite = abs(xs[i]) == np.inf if held & Held.INFINITE else None
+                found.append(both(i, either([zero, infinite]) & ((y == 0) | (abs(y) == np.inf))))
         return either(found)
 
 
@@ -218,14 +240,13 @@ def _is_entrywise(eqn: Eqn) -> bool:
     return traits_of(eqn).layout is Layout.ENTRYWISE
 
 
-def _written(eqn: Eqn, active: list[Entries], indices: Array) -> Array:
-    """The entries of a write's result that a moving entry goes to."""
-    x, updates = (
-        jnp.zeros(shape_of(eqn.invars[i]), np.int8)
-        if active[i] is None
-        else active[i].astype(np.int8)
-        for i in data_places(eqn)
-    )
+def _written(eqn: Eqn, active: list[Entries], indices: Value) -> Entries:
+    """The entries of a write's result that an active entry goes to."""
+    xs = [np.False_ if active[i] is None else active[i] for i in data_places(eqn)]
+    is_known = numpy_for(*xs, indices) is np and eqn.primitive is lax.scatter_add_p
+    if is_known and (counts := fold(eqn, [1 * xs[0], indices, 1 * xs[1]])):
+        return narrowest(counts[0] > 0)
+    x, updates = (_whole(x, eqn.invars[i]).astype(np.int8) for x, i in zip(xs, data_places(eqn)))
     is_set = eqn.primitive is lax.scatter_p and active[0] is not None
     write = lax.scatter if is_set else lax.scatter_max
     return write(x, indices, updates, eqn.params["dimension_numbers"], mode=eqn.params["mode"]) > 0

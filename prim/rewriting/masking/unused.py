@@ -1,28 +1,33 @@
 """Which values have entries that a select, a slice or a mask keeps from reaching the result.
 
-This plan is made from the jaxpr's structure alone. `masks.py` finds the entries themselves.
+This plan is made from the jaxpr's structure and its constants, and holds the masks that those
+decide. `unused_masks.py` computes the others as the program runs.
 """
 
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import IntEnum
-from functools import reduce
+from functools import partial
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from prim.graph import compat, index_maps, walker
+from prim.graph.axes import factors_of
 from prim.graph.batch_axes import batch_axes_of
 from prim.graph.bodies import bodies_of, form_of, is_plain
 from prim.graph.calls import call_of
 from prim.graph.constants import Constants
 from prim.graph.dataflow import active_variables, among
+from prim.graph.dependence import Entries, along_batch_axes, has_inside, is_case, needed, with_rank
 from prim.graph.equations import reaches_outside, traits_of
-from prim.graph.traits import Form, Layout, Selects, Singular
-from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Mask, Value, Var
+from prim.graph.traits import Form, Layout, Selects
+from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Mask, Reader, Var
 from prim.rewriting.masking import regions
-from prim.rewriting.masking.coverage import covered
 from prim.rewriting.masking.zeros import Zeros
 from prim.rewriting.straight_through import is_choice
 
@@ -46,6 +51,13 @@ def _opens(eqn: Eqn) -> bool:
     return is_plain(eqn) and (call is None or call.role == "op")
 
 
+class _Dynamic(Exception):
+    """A mask depends on more than constants."""
+
+
+_BEATS = {Selects.GREATEST: operator.gt, Selects.LEAST: operator.lt}
+
+
 class Region(NamedTuple):
     bodies: list["Discards"]
     levels: list[Discard]  # of its operands
@@ -56,28 +68,36 @@ class Discards:
 
     Attributes:
         jaxpr: the jaxpr, opened.
-        uses: for each variable, the equations that take its derivative on, with its place in them.
+        uses: for each variable, the equations that take its derivative on.
         inner: the plans for its regions of control flow.
+        sure: the entries of each variable that reach the result in every run.
+        dynamic: for each variable, the uses through which more of them may.
     """
 
     def __init__(self, jaxpr: Jaxpr, active: Mask, out_levels: Sequence[Discard]) -> None:
         self.jaxpr = jaxpr = walker.inline(jaxpr, _opens)
         self.active, self.out_levels = active_variables(jaxpr, active), out_levels
-        self.uses: dict[Var, list[tuple[Eqn, int]]] = defaultdict(list)
+        self.uses: dict[Var, list[Eqn]] = defaultdict(list)
+        self.dynamic: dict[Var, list[tuple[Eqn, int] | None]] = defaultdict(list)
+        self.sure: dict[Var, Entries] = defaultdict(lambda: np.False_)
         self.inner: dict[Eqn, Region] = {}
-        self.zeros, self._constants = Zeros(jaxpr, self.active), Constants(jaxpr)
-        is_matrix = lambda eqn: traits_of(eqn).singular is Singular.MATRIX
-        self._mixed = {var for eqn in filter(is_matrix, jaxpr.eqns) for var in eqn.outvars}
+        self.constants = Constants(jaxpr)
+        self.zeros = Zeros(jaxpr, self.active, self.constants)
+        self._known_zeros = partial(self.zeros.entries, read=self._read, known={})
         self._levels: dict[Var, Discard] = {}
-        self._sure: dict[Var, np.ndarray] = defaultdict(lambda: np.zeros((), bool))
         for atom, level in zip(jaxpr.outvars, out_levels):
-            self._lower(atom, level)
+            if self._lower(atom, level):
+                self.dynamic[atom].append(None)
         for eqn in reversed(jaxpr.eqns):
-            if self.outputs(eqn):
-                for i, level in enumerate(self._levels_of_operands(eqn)):
-                    if self._lower(eqn.invars[i], level):
-                        self.uses[eqn.invars[i]].append((eqn, i))
-                        self._cover(eqn, i)
+            for i, level in enumerate(self._levels_of_operands(eqn) if self.outputs(eqn) else ()):
+                if self._lower(eqn.invars[i], level):
+                    self.uses[eqn.invars[i]].append(eqn)
+                    self._cover(eqn, i)
+
+    def _read(self, atom: Atom) -> np.ndarray:
+        if self.constants.narrow(atom, compiles=False) is None:
+            raise _Dynamic
+        return self.constants.value(atom)
 
     def _lower(self, atom: Atom, level: Discard) -> bool:
         """Take note of a use. Returns whether a derivative passes through it."""
@@ -88,23 +108,47 @@ class Discards:
 
     def _cover(self, eqn: Eqn, i: int) -> None:
         """Nothing is discarded of an operand whose uses, taken together, surely reach all of it."""
-        var, selects = eqn.invars[i], traits_of(eqn).selects
-        chosen: Value = np.True_
+        var, outs = eqn.invars[i], self.outputs(eqn)
         if not is_partial(self.level_of(var)):
             return
-        if selects is Selects.CASE and var in self._mixed and eqn.invars[0] in self._constants:
-            chosen = self._constants.value(eqn.invars[0]) == i - 1  # the triangle of a factor
-        elif selects not in (None, Selects.PLACES):
-            return
-        if self.has_zero_factor(eqn, i) or self.has_masked_logits(eqn, i):
-            return
-        for result, out in enumerate(eqn.outvars):
-            sure = np.ones((), bool) if self.level_of(out) == Discard.NONE else self._sure[out]
-            self._sure[var] = self._sure[var] | covered(
-                eqn, i, result, sure & chosen, self._constants
-            )
-        if self._sure[var].all():
+        is_whole = lambda out: self.level_of(out) == Discard.NONE
+        sure = [
+            np.True_ if is_whole(v) else self.sure[v] if v in outs else None for v in eqn.outvars
+        ]
+        seen = self._known_mask(eqn, i, sure)
+        if seen is None or any(self.dynamic[out] and not is_whole(out) for out in outs):
+            self.dynamic[var].append((eqn, i))
+        self.sure[var] = self.sure[var] | (seen is not None and seen)
+        if self.sure[var].all():
             self._levels[var] = Discard.NONE
+
+    def _known_mask(self, eqn: Eqn, i: int, outs: list[Entries]) -> Entries:
+        is_plain = index_maps.has_plain_shapes(eqn) and traits_of(eqn).layout is not Layout.WINDOW
+        if is_plain and eqn not in self.inner and not has_inside(eqn):
+            with suppress(_Dynamic):
+                return self.kept_by(eqn, i, outs, self._read, self._known_zeros)
+        return None
+
+    def kept_by(
+        self, eqn: Eqn, i: int, outs: list[Entries], read: Reader, zeros: Reader
+    ) -> Entries:
+        """Which entries of the i-th operand reach the result through these of the results."""
+        row, rank = traits_of(eqn), eqn.invars[i].aval.ndim
+        if row.layout is Layout.ENTRYWISE and (row.selects or self.has_zero_factor(eqn, i)):
+            outs = [outs[0] & _taken(eqn, i, read, zeros)]
+        if (kept := needed(eqn, i, outs, read)) is None:
+            return np.False_
+        if self.has_masked_logits(eqn, i):
+            return kept & ~zeros(eqn.outvars[0])
+        if row.layout is Layout.ROWS and row.selects in _BEATS:
+            extreme = jnp.expand_dims(read(eqn.outvars[0]), eqn.params["axes"])
+            return kept & ~_BEATS[row.selects](extreme, read(eqn.invars[0]))
+        if eqn.primitive is lax.dot_general_p and self.has_zero_factor(eqn, i):
+            other = needed(eqn, 1 - i, outs, read) & ~zeros(eqn.invars[1 - i])
+            other = with_rank(other, eqn.invars[1 - i].aval.ndim)
+            theirs, own = ([*f.paired, *f.contracted] for f in factors_of(eqn)[:: 1 if i else -1])
+            return kept & along_batch_axes(other, zip(theirs, own), rank)
+        return kept
 
     def level_of(self, var: Var) -> Discard:
         return self._levels.get(var, Discard.ALL)
@@ -134,7 +178,7 @@ class Discards:
         That one comes from all the others, unless a step can drop its state.
         """
         var = eqn.outvars[j]
-        if form_of(eqn) is not Form.SCAN or not self._sure[var].any():
+        if form_of(eqn) is not Form.SCAN or not self.sure[var].any():
             return False
         (body,), carried = bodies_of(eqn), regions.carried(eqn)
         if j < carried or not any(body.outvars[j] is state for state in body.outvars[:carried]):
@@ -142,7 +186,7 @@ class Discards:
         if any(traits_of(e).selects not in (None, Selects.PLACES) for e in walker.equations(body)):
             return False
         rows = {b for batch_axes in batch_axes_of(eqn)[j].values() for b, _ in batch_axes} - {0}
-        last = np.broadcast_to(self._sure[var], var.aval.shape)[0 if eqn.params["reverse"] else -1]
+        last = np.broadcast_to(self.sure[var], var.aval.shape)[0 if eqn.params["reverse"] else -1]
         return bool(last.any(tuple(a for a in range(last.ndim) if a + 1 not in rows)).all())
 
     def in_levels(self) -> list[Discard]:
@@ -180,20 +224,25 @@ class Discards:
 
     def _may_skip(self, eqn: Eqn, i: int) -> bool:
         """Whether a move or a write may leave out some entries of its i-th operand."""
-        primitive, read = eqn.primitive, self._constants.value
-        if primitive is lax.pad_p:
-            return min(map(min, eqn.params["padding_config"]), default=0) < 0
-        if traits_of(eqn).layout is Layout.WRITES and primitive is not lax.scatter_p:
-            if i == 0 or not index_maps.skips_out_of_range(eqn):
-                return False
-            return not self._has_known_indices(eqn) or not index_maps.targets(eqn, read).valid.all()
-        results = (r for r, var in enumerate(eqn.outvars) if var in self._levels)
-        seen = (covered(eqn, i, r, np.ones((), bool), self._constants) for r in results)
-        return not reduce(np.logical_or, seen).all()
+        is_added = traits_of(eqn).layout is Layout.WRITES and eqn.primitive is not lax.scatter_p
+        if is_added and (i == 0 or eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP):
+            return False
+        outs = [np.True_ if var in self._levels else None for var in eqn.outvars]
+        seen = self._known_mask(eqn, i, outs)
+        return seen is None or not seen.all()
 
-    def _has_known_indices(self, eqn: Eqn) -> bool:
-        sizes = [n for atom in (*eqn.invars, *eqn.outvars) for n in atom.aval.shape]
-        return eqn.invars[1] in self._constants and all(isinstance(n, int) and n for n in sizes)
+
+def _taken(eqn: Eqn, i: int, read: Reader, zeros: Reader) -> Entries:
+    """Where an elementwise equation's result owes something to its i-th operand."""
+    selects, operand = traits_of(eqn).selects, lambda i: read(eqn.invars[i])
+    if selects is Selects.CASE:
+        return np.True_ if i == 2 and is_choice(eqn) else is_case(operand(0), i - 1)
+    if selects in _BEATS:
+        return ~_BEATS[selects](operand(1 - i), operand(i))
+    if selects is Selects.BETWEEN:
+        low, x, high = map(operand, range(3))
+        return ~[(x > low) | (low > high), (x < low) | (x > high), (x < high) & (low < high)][i]
+    return ~(operand(0) < 0 if selects is Selects.POSITIVE else zeros(eqn.invars[1 - i]))
 
 
 def _of_any_branch(levels: Sequence[Discard]) -> Discard:

@@ -5,15 +5,15 @@ They come from a mask: a 0 that cannot be differentiated, or the exponential of 
 
 from collections.abc import Container
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from prim.core.results import broadcasts
+from prim.graph.constants import Constants
 from prim.graph.dataflow import is_copy
-from prim.graph.dependence import Entries, either, moved_on
-from prim.graph.environment import Environment
+from prim.graph.dependence import Entries, either, is_case, moved_on, with_rank
 from prim.graph.equations import traits_of
+from prim.graph.index_maps import narrowest
 from prim.graph.linearity import data_places
 from prim.graph.traits import Layout
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Reader, Value, Var
@@ -24,6 +24,7 @@ Source = tuple[int, bool]  # an operand's place, and whether its masked logits a
 
 
 def _is_marked(value: Value, as_logit: bool) -> Value:
+    value = narrowest(value) if isinstance(value, np.ndarray) else value
     return value.real < _MASKED if as_logit else value == 0
 
 
@@ -45,23 +46,22 @@ def _sources(eqn: Eqn, as_logit: bool) -> list[Source]:
 
 
 class Zeros:
-    """Which atoms of a jaxpr may have such entries, from its structure alone."""
+    """Which atoms of a jaxpr may have such entries, from its structure and its constants."""
 
-    def __init__(self, jaxpr: Jaxpr, active: Container[Var]) -> None:
-        self._active, self._around = active, Environment(jaxpr, [None] * len(jaxpr.invars))
-        self._made: dict[tuple[Var, bool], tuple[Eqn, list[Source]]] = {}
+    def __init__(self, jaxpr: Jaxpr, active: Container[Var], constants: Constants) -> None:
+        self._active, self._constants = active, constants
+        self._producers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+        self._sources: dict[tuple[Var, bool], list[Source]] = {}
         for eqn in jaxpr.eqns:
             for as_logit in (False, True) if any(var in active for var in eqn.outvars) else ():
                 sources = [s for s in _sources(eqn, as_logit) if self.may(eqn.invars[s[0]], s[1])]
-                self._made.update({(v, as_logit): (eqn, sources) for v in eqn.outvars if sources})
+                self._sources.update({(var, as_logit): sources for var in eqn.outvars if sources})
 
     def may(self, atom: Atom, as_logit: bool = False) -> bool:
         if not self._is_fixed(atom):
-            return (atom, as_logit) in self._made
-        while (eqn := self._around.producer(atom)) and is_copy(eqn):
-            atom = eqn.invars[0]
-        value = None if eqn else self._around.read(atom)
-        return value is None or bool(np.any(_is_marked(np.asarray(value), as_logit)))
+            return (atom, as_logit) in self._sources
+        value = self._constants.narrow(atom, compiles=False)
+        return value is None or bool(np.any(_is_marked(value, as_logit)))
 
     def _is_fixed(self, atom: Atom) -> bool:
         return isinstance(atom, Literal) or atom not in self._active
@@ -71,14 +71,14 @@ class Zeros:
 
         def look_up(atom: Atom, as_logit: bool) -> Entries:
             if self._is_fixed(atom):
-                return _is_marked(jnp.asarray(read(atom)), as_logit)
+                return _is_marked(read(atom), as_logit)
             return known[atom, as_logit]
 
         pending = [] if self._is_fixed(atom) else [(atom, False)]
         while pending:
             if (key := pending.pop()) in known:
                 continue
-            eqn, sources = self._made[key]
+            eqn, sources = self._producers[key[0]], self._sources[key]
             keys = [(eqn.invars[i], low) for i, low in sources if not self._is_fixed(eqn.invars[i])]
             if missing := [other for other in keys if other not in known]:
                 pending += [key, *missing]
@@ -89,16 +89,14 @@ class Zeros:
         return look_up(atom, False)
 
 
-def _through(eqn: Eqn, given: list[Entries], read: Reader) -> list[Value]:
-    row, shape = traits_of(eqn), eqn.outvars[0].aval.shape
+def _through(eqn: Eqn, given: list[Entries], read: Reader) -> list[Entries]:
+    row = traits_of(eqn)
     if row.layout is Layout.MOVES:
         return moved_on(eqn, given, read)
     if eqn.primitive is lax.select_n_p:
-        case = jnp.asarray(read(eqn.invars[0])).astype(int)
-        given = [
-            None if found is None else found & (case == i - 1) for i, found in enumerate(given)
-        ]
+        case = read(eqn.invars[0])
+        given = [x if x is None else x & is_case(case, i - 1) for i, x in enumerate(given)]
     found = either(given)
     if row.is_exponential:  # where every logit is masked, softmax takes the mask off again
-        found &= read(eqn.outvars[0]) == 0
-    return [jnp.broadcast_to(found, shape)]
+        found = found & (read(eqn.outvars[0]) == 0)
+    return [with_rank(found, eqn.outvars[0].aval.ndim)]
