@@ -79,14 +79,16 @@ def is_entrywise(eqn: Eqn) -> bool:
     return len({shape_of(var) for var in eqn.outvars}) == 1
 
 
-def common_axes(eqn: Eqn, chosen: Mask) -> list[tuple[list[int], list[int]]]:
-    """The axes that run through all the chosen operands and all the float results.
+def common_axes(
+    eqn: Eqn, chosen: Mask, results: Mask | None = None
+) -> list[tuple[list[int], list[int]]]:
+    """The axes that run through all the chosen operands and results, by default the floats.
 
     Each is given by its place in each of those operands, and in each of those results.
     """
     places = selected(range(len(chosen)), chosen)
-    outs = [s for s, var in zip(batch_axes_of(eqn), eqn.outvars) if is_inexact(var.aval)]
-    if not all(i in sources for sources in outs for i in places):
+    outs = selected(batch_axes_of(eqn), results or [is_inexact(v.aval) for v in eqn.outvars])
+    if not outs or not all(i in sources for sources in outs for i in places):
         return []
     found = []
     for _, first in sorted(outs[0][places[0]]):

@@ -1,6 +1,7 @@
 """What differs between the versions of JAX, and how it spells its types and settings."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -102,6 +103,14 @@ def primitive_of(eqn: Eqn) -> Primitive:
     kind = type(_high(eqn))
     is_own = kind.__module__.startswith("jax._src.")
     return _HIGH.get(kind.__name__, eqn.primitive) if is_own else eqn.primitive
+
+
+def implementation(primitive: Primitive) -> Callable[..., Any]:
+    """The function behind another library's primitive. JAX's sparse arrays keep theirs private."""
+    module = sys.modules.get(f"jax.experimental.sparse.{primitive.name.split('_')[0]}")
+    if getattr(module, f"{primitive.name}_p", None) is primitive:
+        return getattr(module, f"_{primitive.name}_impl", primitive.impl)
+    return primitive.impl
 
 
 def checkpoint_params(eqn: Eqn) -> dict[str, Any]:

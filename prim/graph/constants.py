@@ -31,10 +31,22 @@ class Constants:
         self._values = Environment(jaxpr, [None] * len(jaxpr.invars) if args is None else args)
         is_known = lambda x: x is not None and not isinstance(x, jax.core.Tracer)
         self._known = {var for var, value in self._values.items() if is_known(value)}
+        self._given = set(self._known)
         self._rounded: set[Var] = set()  # the floats that come from arithmetic
         self._supports: dict[Var, np.ndarray] = {}
         self._pending = iter(jaxpr.eqns)  # whose supports are not yet found
-        for eqn in jaxpr.eqns:
+        self._spread()
+
+    def learn(self, values: dict[Var, Value]) -> None:
+        """Take note of variables that are known for another reason. None is for one that is not."""
+        if new := {var: x for var, x in values.items() if x is not None and var not in self}:
+            self._values.update(new)
+            self._known.update(new)
+            self._given.update(new)
+            self._spread()
+
+    def _spread(self) -> None:
+        for eqn in self._jaxpr.eqns:
             if all(map(self.__contains__, eqn.invars)) and not eqn.effects:
                 is_placed = "platforms" in eqn.params  # it is known only when it is lowered
                 if not is_placed and not primitive_traits(eqn).is_collective:
@@ -60,10 +72,9 @@ class Constants:
         except _NeedsXla:
             if not compiles:
                 return None
-            constants = {var: c for var, c in self._values.items() if var in self._known}
-            given = {*self._jaxpr.constvars, *self._jaxpr.invars}
-            constants = {var: _whole(c, var) for var, c in constants.items() if var in given}
-            alone = compat.build_jaxpr(self._jaxpr, constants, [], [atom], self._jaxpr.eqns)
+            constants = {var: _whole(self._values[var], var) for var in self._given}
+            eqns = [eqn for eqn in self._jaxpr.eqns if self._given.isdisjoint(eqn.outvars)]
+            alone = compat.build_jaxpr(self._jaxpr, constants, [], [atom], eqns)
             with jax.core.eval_context():
                 (found,) = jax.jit(jaxpr_as_fun(jaxprs.dce(alone, effects=False)))()
             return self._values.setdefault(atom, np.asarray(found))

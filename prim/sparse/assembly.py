@@ -17,6 +17,7 @@ from jax.interpreters import ad, mlir
 
 from prim.graph import bodies, compat, jaxprs, tracing, walker
 from prim.graph.batch_axes import has_own_rule
+from prim.graph.calls import call_of
 from prim.graph.dataflow import active_variables
 from prim.graph.traits import Form
 from prim.graph.types import Eqn, Jaxpr, Mask, Value, Values
@@ -102,13 +103,18 @@ def _as_the_backward_pass_sees_them(
 ) -> Callable[[int], Jacobian] | None:
     """Each variable's Jacobian by the users' rules. Forward mode over them may give another."""
     is_function = lambda eqn: bodies.form_of(eqn) is Form.CUSTOM
-    if not any(is_function(eqn) and has_own_rule(eqn) for eqn in walker.equations(jaxpr)):
+    if not any(is_function(eqn) and has_own_rule(eqn) for eqn in _with_regions_opened(jaxpr)):
         return None
     constants = dict(zip(jaxpr.constvars, jaxpr.consts))
     everything = compat.build_jaxpr(jaxpr, constants, jaxpr.invars, variables, jaxpr.eqns)
-    linear = lowering.linearized(everything, active, lambda _: False)
+    linear = lowering.linearized(everything, active)
     run = Linear(linear, given)
     return lambda place: run.jacobian(linear.outvars[place])
+
+
+def _with_regions_opened(jaxpr: Jaxpr) -> Iterator[Eqn]:
+    is_region = lambda eqn: getattr(call_of(eqn), "role", None) == "region"
+    return walker.equations(walker.splice(jaxpr, is_region))
 
 
 def _stops(curved: Part, own: list[Part]) -> bool:

@@ -102,6 +102,15 @@ def noting_opaque() -> Iterator[list[Eqn]]:
         _opaque.reset(token)
 
 
+@contextmanager
+def tentatively() -> Iterator[None]:
+    """What is noted counts only if no error ends the attempt."""
+    with noting_opaque() as found:
+        yield
+    for eqn in found:
+        note_opaque(eqn)
+
+
 def note_opaque(eqn: Eqn) -> None:
     if (found := _opaque.get()) is not None:
         found.append(eqn)

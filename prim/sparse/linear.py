@@ -87,7 +87,7 @@ class Linear:
         if eqn.primitive is lax.reduce_sum_p:
             return _summed(part, eqn)
         return _multiplied(
-            part, eqn, i, jnp.asarray(xs[1 - i]), self._constants.value(eqn.invars[1 - i])
+            part, eqn, i, jnp.asarray(xs[1 - i]), self._constants.support(eqn.invars[1 - i])
         )
 
     def _entry_by_entry(self, eqn: Eqn, xs: Values, i: int, part: Part) -> Part:
@@ -148,8 +148,8 @@ def contracted(a: Value, own: list[str], b: Value, other: list[str], out: list[s
     return total(lifted(a, own) * lifted(b, other), range(len(out), len(labels)))
 
 
-def _multiplied(part: Part, eqn: Eqn, i: int, matrix: Value, known: np.ndarray | None) -> Part:
-    """The part of a `dot_general`'s i-th operand, times the other."""
+def _multiplied(part: Part, eqn: Eqn, i: int, matrix: Value, known: np.ndarray) -> Part:
+    """The part of a `dot_general`'s i-th operand, times the other, whose support is `known`."""
     labels: list[list[str]] = []
     for side, (paired, free, summed) in zip("lr", factors_of(eqn)):
         names = zip(("pair", side, "sum"), (paired, free, summed))
@@ -160,15 +160,14 @@ def _multiplied(part: Part, eqn: Eqn, i: int, matrix: Value, known: np.ndarray |
     own, other, aval = labels[i], labels[1 - i], eqn.outvars[0].aval
     at, dense = {own[axis]: c for axis, c in part.at.items()}, [own[axis] for axis in part.dense]
     is_sum = any(label not in out for label in at)
-    if is_sum and known is not None and moves.is_thin(known):  # then its free axes are sparse too
+    if is_sum and moves.is_thin(known):  # then its free axes are sparse too
+        known = np.broadcast_to(known, matrix.shape)
         shared, its_own = (
             [label for label in other if label in at],
             [x for x in other if x not in own],
         )
         sizes = tuple(known.shape[other.index(label)] for label in shared)
-        pattern = (known != 0).any(
-            tuple(a for a, x in enumerate(other) if x in dense), keepdims=True
-        )
+        pattern = known.any(tuple(a for a, x in enumerate(other) if x in dense), keepdims=True)
         nonzero = dict(zip(other, np.nonzero(pattern)))
         keys = [
             index_maps.raveled([given[label] for label in shared], sizes) for given in (at, nonzero)
@@ -188,10 +187,10 @@ def _multiplied(part: Part, eqn: Eqn, i: int, matrix: Value, known: np.ndarray |
     data = contracted(
         part.data, ["record", "block", *dense], matrix, rest, ["record", "block", *inner]
     )
-    support = part.support.any(tuple(k for k, label in enumerate(dense, 1) if label not in out))
-    kept = [label for label in dense if label in out]
-    support = support.transpose(0, *(kept.index(label) + 1 for label in inner if label in kept))
-    support = support.reshape(-1, *(n if x in kept else 1 for x, n in zip(inner, shape[1:])))
+    known = known.any(tuple(a for a, label in enumerate(other) if label in at))
+    labels_ = ["block", *dense], [label for label in other if label not in at], ["block", *inner]
+    numbers = [[["block", *own, *other].index(label) for label in some] for some in labels_]
+    support = np.einsum(part.support, numbers[0], known, numbers[1], numbers[2])
     return replace(
         part,
         shape=aval.shape,

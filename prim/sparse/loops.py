@@ -14,54 +14,38 @@ from prim.graph.traits import Form
 from prim.graph.types import Eqn, Jaxpr, Mask, Value, Values, Var
 from prim.graph.values import masked, merge, selected
 
-_LONGEST = 2000  # equations of a scan, written out
 
+def without_loop(eqn: Eqn, active: Mask) -> Callable[..., Values] | None:
+    """The equation as a function with no control flow of its own, if that is no more work.
 
-def straightened(eqn: Eqn, active: Mask) -> Callable[..., Values] | None:
-    """The equation as a function with one loop or branch less, if it can be one.
-
-    `moving` says which operands depend on the inputs.
+    `active` says which operands depend on the inputs.
     """
     form, inner = bodies.form_of(eqn), bodies.bodies_of(eqn)
     if form in (Form.GROUP, Form.CHECKPOINT) or eqn.primitive is primitives.jit_p:
         return lambda *xs: _run(inner[0], xs)
-    if form not in (Form.COND, Form.SCAN) or reaches_outside(eqn):
-        return None
-    if form is Form.SCAN:
-        return _at_once(eqn, active) or _unrolled(eqn)
     if platforms := eqn.params.get("branches_platforms"):  # each computes the same
         return lambda _, *xs: _run(inner[platforms.index(None) if None in platforms else 0], xs)
-    if any(bodies.form_of(e) is Form.WHILE for body in inner for e in walker.equations(body)):
-        return None  # in a branch that is not taken, it may never end
-    return lambda index, *xs: _all_branches(inner, index, list(xs), active[1:])
+    return _at_once(eqn, active) if form is Form.SCAN and not reaches_outside(eqn) else None
 
 
 def _run(jaxpr: Jaxpr, xs: Values | tuple[Value, ...]) -> Values:
     return jaxprs.evaluate(jaxpr, xs, jaxprs.keeping_sources())
 
 
-def _all_branches(branches: list[Jaxpr], index: Value, xs: Values, active: Mask) -> Values:
-    """A branch that is not taken passes no derivative on, even a NaN."""
-    outs = []
-    for k, branch in enumerate(branches):
-        gated = [jnp.where(index == k, x, lax.stop_gradient(x)) for x in selected(xs, active)]
-        outs.append(_run(branch, merge(gated, active, xs)))
-    return [lax.select_n(index, *map(jnp.asarray, cases)) for cases in zip(*outs)]
-
-
-def _unrolled(eqn: Eqn) -> Callable[..., Values] | None:
-    (step,), length = bodies.bodies_of(eqn), eqn.params["length"]
-    if not 0 < length * sum(1 for _ in walker.equations(step)) <= _LONGEST:
+def all_branches(eqn: Eqn) -> Callable[..., Values] | None:
+    """A `cond` as a select. A branch that is not taken passes no derivative on, even a NaN."""
+    if bodies.form_of(eqn) is not Form.COND or reaches_outside(eqn):
         return None
-    turn = -1 if eqn.params["reverse"] else 1
+    branches = bodies.bodies_of(eqn)
+    if any(bodies.form_of(e) is Form.WHILE for body in branches for e in walker.equations(body)):
+        return None  # in a branch that is not taken, it may never end
 
-    def run(*xs: Value) -> Values:
-        (constants, carry, sequences), ys = bodies.loop_parts(eqn, list(xs)), list[Values]()
-        for k in range(length)[::turn]:
-            items = [lax.index_in_dim(x, k, keepdims=False) for x in sequences]
-            outs = _run(step, [*constants, *carry, *items])
-            carry, ys = outs[: len(carry)], [*ys, outs[len(carry) :]]
-        return carry + [jnp.stack(y[::turn]) for y in zip(*ys)]
+    def run(index: Value, *xs: Value) -> Values:
+        outs, floats = [], tuple(is_inexact(atom.aval) for atom in eqn.invars[1:])
+        for k, branch in enumerate(branches):
+            gated = [jnp.where(index == k, x, lax.stop_gradient(x)) for x in selected(xs, floats)]
+            outs.append(_run(branch, merge(gated, floats, xs)))
+        return [lax.select_n(index, *map(jnp.asarray, cases)) for cases in zip(*outs)]
 
     return run
 

@@ -1,24 +1,32 @@
 """Write a function, and then its linear map, in the few equations that `linear.py` knows."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Sequence
+from functools import partial
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from prim.graph import autodiff, bodies, cse, index_maps, jaxprs, tracing, walker
-from prim.graph.batch_axes import common_axes
+from prim.graph import autodiff, bodies, index_maps, jaxprs, tracing, walker
+from prim.graph.batch_axes import has_own_rule
 from prim.graph.calls import call_of
-from prim.graph.dataflow import among, is_complex, is_constant, is_inexact
-from prim.graph.traits import Calculus, Form, Layout, primitive_traits
+from prim.graph.cse import cse
+from prim.graph.dataflow import among, is_constant, is_inexact
+from prim.graph.traits import Form
 from prim.graph.types import Array, Eqn, Flat, Jaxpr, Mask, Value, Values
-from prim.graph.values import add_all, merge, selected
-from prim.sparse import limits, loops
+from prim.graph.values import merge, selected, spread
+from prim.sparse import limits, linearize, loops, windows
 from prim.sparse.linear import is_known_here
+from prim.sparse.pattern import by_its_impl
+from prim.sparse.regions import with_regions
+
+_SMALL_WINDOW = 64
+_IDENTITIES = (
+    lax.stop_gradient_p,
+    lax.reduce_precision_p,
+    lax.optimization_barrier_p,
+    lax.device_put_p,
+)
 
 Lowering = Callable[[Eqn, Mask], Flat | None]  # of an equation, and which of its operands move
 
@@ -34,7 +42,7 @@ def _lowered(
         floats = [var for var in eqn.outvars if is_inexact(var.aval)]
         f = lowering(eqn, live) if any(live) and floats else None
         if f is None:
-            is_cut = lowering is _of_a_function and is_constant(eqn)
+            is_cut = lowering in (_of_a_function, _outside_regions) and is_constant(eqn)
             reached.update(floats if any(live) and not is_cut else ())
             return jaxprs.bind(eqn, xs)
         with limits.blaming(eqn):
@@ -52,15 +60,37 @@ def _traced(jaxpr: Jaxpr, active: Mask, lowering: Lowering) -> Jaxpr:
     return tracing.trace(run, jaxpr.in_avals).jaxpr
 
 
-def straight(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
-    """The same function, with as few loops, calls and windows as may be."""
-    return _traced(jaxpr, active, _of_a_function)
+def inline_control_flow(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
+    """The same function, with its calls opened, and its loops over independent steps mapped."""
+    return cse(_traced(jaxpr, active, _of_a_function))
+
+
+def for_assembly(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
+    """With its row-wise regions closed, and what is left as straight-line code if it may be."""
+    if any(bodies.form_of(eqn) is Form.WHILE for eqn in walker.equations(jaxpr)):
+        run = lambda *xs: walker.walk(jaxpr, xs, linearize.with_reverse_mode)
+        jaxpr = tracing.trace(run, jaxpr.in_avals).jaxpr
+    return cse(_traced(with_regions(jaxpr, active), active, _outside_regions))
+
+
+def _as_function(body: Jaxpr | None) -> Flat | None:
+    return body and (lambda *xs: jaxprs.evaluate(body, xs))
 
 
 def _of_a_function(eqn: Eqn, active: Mask) -> Flat | None:
     if bodies.is_plain(eqn):
         return lambda *xs: jaxprs.evaluate(bodies.bodies_of(eqn)[0], xs, _at_its_source(eqn))
-    return _by_offsets(eqn) or loops.straightened(eqn, active)
+    # JAX's rule for a maximum in windows has no pattern of its own.
+    if windows.is_pooling(eqn) and math.prod(eqn.params["window_dimensions"]) <= _SMALL_WINDOW:
+        return _as_function(windows.as_slices(eqn))
+    return loops.without_loop(eqn, active)
+
+
+def _outside_regions(eqn: Eqn, active: Mask) -> Flat | None:
+    if eqn.primitive is lax.conv_general_dilated_p:
+        return _as_function(windows.as_slices(eqn))
+    is_region = (call := call_of(eqn)) and call.role == "region"
+    return None if is_region else _of_a_function(eqn, active) or loops.all_branches(eqn)
 
 
 def _at_its_source(eqn: Eqn) -> Value:
@@ -68,65 +98,56 @@ def _at_its_source(eqn: Eqn) -> Value:
     return jaxprs.keeping_sources() if bodies.is_group(eqn) else jaxprs.bind
 
 
-def with_forward_mode(eqn: Eqn, xs: Values) -> Values | None:
-    """For the walker: a `custom_vjp` as a function whose JVP is its backward pass, transposed."""
-    if autodiff.has_forward_mode(eqn):
-        return None
-    f = jax.custom_jvp(lambda *xs: jaxprs.bind(eqn, xs))
-
-    @partial(f.defjvp, symbolic_zeros=True)
-    def _(xs: Values, tangents: Values) -> tuple[Values, Values]:
-        live = tuple(type(t) is not jax.custom_derivatives.SymbolicZero for t in tangents)
-        with limits.needing_forward_mode(eqn):
-            moved = autodiff.tangent_map(eqn, live)(*xs, *tangents)
-        zero = lambda var: jax.custom_derivatives.SymbolicZero(var.aval.to_tangent_aval())
-        return f(*xs), [zero(var) if t is None else t for var, t in zip(eqn.outvars, moved)]
-
-    return f(*xs)
+def linearized(
+    jaxpr: Jaxpr, active: Mask, is_own: Callable[[Eqn], bool] = lambda _: False
+) -> Jaxpr:
+    return simplified(linearize.forward(jaxpr, active), len(active), is_own)
 
 
-def linearized(jaxpr: Jaxpr, active: Mask, is_own: Callable[[Eqn], bool]) -> Jaxpr:
-    """(the inputs, the tangents of the moving ones) -> the tangents of the results.
+def simplified(linear: Jaxpr, fixed: int, is_own: Callable[[Eqn], bool] = lambda _: False) -> Jaxpr:
+    """A map that is linear after its first `fixed` inputs, in the equations that `linear.py` knows.
 
-    Equations for which `is_own` holds are left to the caller.
+    Those for which `is_own` holds are left to the caller.
     """
-    count = len(active)
-
-    def tangents(*args: Value) -> Values:
-        f = lambda *some: walker.walk(jaxpr, merge(some, active, args[:count]), with_forward_mode)
-        return jax.linearize(f, *selected(args[:count], active))[1](*args[count:])
-
-    linear = tracing.trace(tangents, [*jaxpr.in_avals, *selected(jaxpr.in_avals, active)]).jaxpr
-    linear = cse.cse(linear)
     lowering = lambda eqn, live: None if is_own(eqn) else _of_a_linear_map(eqn, live)
-    return _traced(linear, (False,) * count + (True,) * sum(active), lowering)
+    return _traced(linear, tuple(i >= fixed for i in range(len(linear.invars))), lowering)
 
 
 def _of_a_linear_map(eqn: Eqn, active: Mask) -> Flat | None:
-    """Only its values matter, so every rule may be opened."""
-    primitive, form = eqn.primitive, bodies.form_of(eqn)
+    """Its values may be differentiated again, so a rule that knows more than its body stays."""
+    primitive, form, call = eqn.primitive, bodies.form_of(eqn), call_of(eqn)
     if is_known_here(eqn):
         return None
-    if primitive in (
-        lax.stop_gradient_p,
-        lax.reduce_precision_p,
-        lax.optimization_barrier_p,
-        lax.device_put_p,
-    ):
+    if primitive in _IDENTITIES:
         return lambda *xs: xs
     if primitive in (lax.scatter_p, lax.scatter_sub_p):
         return partial(_as_an_addition, eqn)
-    if _is_ours(eqn) and any(bodies.form_of(e) is Form.WHILE for e in call_of(eqn).flat().eqns):  # type: ignore[union-attr]
-        return partial(_by_matrices, eqn, active)
-    if form in (Form.CALL, Form.CUSTOM, Form.WRAPPER) and primitive is not lax.linear_solve_p:
+    is_closed = call and (call.unmapped().role == "region" or call.holds_floats_constant())
+    if form in (Form.CALL, Form.WRAPPER) and not is_closed and not (call and has_own_rule(eqn)):
         with limits.needing_forward_mode(eqn):
             (body,) = bodies.bodies_of(eqn)
-        return lambda *xs: jaxprs.evaluate(body, xs)
-    return _by_offsets(eqn) or loops.straightened(eqn, active) or partial(_by_matrices, eqn, active)
+        if not any(bodies.form_of(e) is Form.WHILE for e in body.eqns):
+            return _as_function(body)
+    found = _as_function(by_its_impl(eqn)) or (not is_closed and _outside_regions(eqn, active))
+    return found or partial(_by_matrices, eqn, active)
 
 
-def _is_ours(eqn: Eqn) -> bool:
-    return bool((call := call_of(eqn)) and call.is_ours)
+def _by_matrices(eqn: Eqn, active: Mask, *xs: Value) -> Values:
+    fixed, floats = tuple(not a for a in active), tuple(is_inexact(v.aval) for v in eqn.outvars)
+    avals, count = [atom.aval for atom in eqn.invars], sum(fixed)
+    call, run = call_of(eqn), partial(jaxprs.bind, eqn)
+    if call and call.role == "region":  # opened, so that the code it shares with f runs once
+        run = partial(jaxprs.evaluate, call.body())
+    given = lambda args: merge(args[count:], active, spread(args[:count], fixed))
+    linear = tracing.trace(
+        lambda *args: selected(run(given(args)), floats),
+        selected(avals, fixed) + selected(avals, active),
+    ).jaxpr
+    with limits.needing_forward_mode(eqn):
+        found = linearize.by_matrices(
+            eqn, active, linear, selected(xs, fixed), selected(xs, active), floats
+        )
+    return autodiff.or_zeros(found, [var.aval for var in eqn.outvars])
 
 
 def _as_an_addition(eqn: Eqn, x: Array, indices: Array, updates: Array) -> Values:
@@ -140,99 +161,3 @@ def _as_an_addition(eqn: Eqn, x: Array, indices: Array, updates: Array) -> Value
             writers[*index_maps.targets(eqn, lambda _: indices).coordinates] == own, updates, 0
         )
     return [lax.scatter_add(jnp.where(writers < 0, x, 0), indices, updates, numbers, mode=mode)]
-
-
-def _shifted(
-    x: Array, fill: float, window: Sequence[int], geometry: Values, out: Sequence[int]
-) -> Iterator[tuple[tuple[int, ...], Array]]:
-    """For each offset in a window: that offset, and the entry there for each window."""
-    strides, padding, spacing, dilation = geometry
-    x = lax.pad(x, np.array(fill, x.dtype), [(*p, s - 1) for p, s in zip(padding, spacing)])
-    for offset in itertools.product(*map(range, window)):
-        starts = [k * d for k, d in zip(offset, dilation)]
-        yield (
-            offset,
-            lax.slice(
-                x, starts, [k + (n - 1) * s + 1 for k, n, s in zip(starts, out, strides)], strides
-            ),
-        )
-
-
-def _by_offsets(eqn: Eqn) -> Flat | None:
-    """A convolution or a pooling, as one slice for each offset in its window."""
-    row, params = primitive_traits(eqn), eqn.params
-    if (
-        row.layout is not Layout.WINDOW
-        or row.calculus is Calculus.UNKNOWN
-        or not eqn.outvars[0].aval.size
-    ):
-        return None
-    if eqn.primitive is lax.conv_general_dilated_p:
-        return partial(_convolved, eqn) if params["batch_group_count"] == 1 else None
-    fill, combine = {
-        lax.reduce_window_sum_p: (0, lax.add),
-        lax.reduce_window_max_p: (-np.inf, lambda a, b: jnp.where((a >= b) | (a != a), a, b)),
-        lax.reduce_window_min_p: (np.inf, lambda a, b: jnp.where((a <= b) | (a != a), a, b)),
-    }[eqn.primitive]
-    geometry = [
-        params[k] for k in ("window_strides", "padding", "base_dilation", "window_dilation")
-    ]
-    slices = partial(
-        _shifted,
-        fill=fill,
-        window=params["window_dimensions"],
-        geometry=geometry,
-        out=eqn.outvars[0].aval.shape,
-    )
-    return lambda x: [reduce(combine, (y for _, y in slices(x)))]
-
-
-def _convolved(eqn: Eqn, x: Array, kernel: Array) -> Values:
-    params, aval = eqn.params, eqn.outvars[0].aval
-    (image, taps, result), groups = params["dimension_numbers"], params["feature_group_count"]
-    x, kernel, out = x.transpose(image), kernel.transpose(taps), [aval.shape[a] for a in result]
-    names = "window_strides", "padding", "lhs_dilation", "rhs_dilation"
-    geometry = [[rest, rest, *params[name]] for name, rest in zip(names, (1, (0, 0), 1, 1))]
-    terms = []
-    for offset, y in _shifted(x, 0, (1, 1, *kernel.shape[2:]), geometry, (*x.shape[:2], *out[2:])):
-        weights = kernel[:, :, *offset[2:]].reshape(groups, -1, kernel.shape[1])
-        y = y.reshape(len(y), groups, -1, *y.shape[2:])
-        terms.append(jnp.einsum("ngi...,goi->ngo...", y, weights, precision=params["precision"]))
-    return [add_all(terms).reshape(out).transpose(np.argsort(result).tolist()).astype(aval.dtype)]
-
-
-def _by_matrices(eqn: Eqn, active: Mask, *xs: Array) -> Values:
-    """Any linear equation, as a dense matrix for each position on the axes that it does not mix."""
-    row = primitive_traits(eqn)
-    is_unknown = row.layout is Layout.BODY or row.calculus is Calculus.UNKNOWN
-    if is_unknown and eqn.primitive is not lax.linear_solve_p and not _is_ours(eqn):
-        limits.note_opaque(eqn)
-    zeros = merge(map(jnp.zeros_like, selected(xs, active)), active, xs)
-    floats = tuple(is_inexact(var.aval) for var in eqn.outvars)
-    totals: Values = [None] * sum(floats)
-    for i in selected(range(len(xs)), active):
-        common, x = common_axes(eqn, tuple(j == i for j in range(len(xs)))), xs[i]
-        rows = [a for (a,), _ in common]
-        mixed = [axis for axis in range(x.ndim) if axis not in rows]
-        count = math.prod(x.shape[axis] for axis in mixed)
-        limits.spend(count, max(atom.aval.size for atom in (*eqn.invars, *eqn.outvars)), False)
-        places_ = jnp.arange(count).reshape([n if a in mixed else 1 for a, n in enumerate(x.shape)])
-
-        def column(k: Array, unit: complex, i: int = i, at: Array = places_) -> Values:
-            basis = jnp.broadcast_to(jnp.where(at == k, unit, 0), xs[i].shape).astype(xs[i].dtype)
-            return selected(jaxprs.bind(eqn, [*zeros[:i], basis, *zeros[i + 1 :]]), floats)
-
-        # A map of complex numbers may be linear only in their two real parts.
-        for unit, y in [(1, x.real), (1j, x.imag)] if is_complex(jax.typeof(x)) else [(1, x)]:
-            with limits.needing_forward_mode(eqn):
-                matrices = jax.vmap(partial(column, unit=unit))(jnp.arange(count))
-            for r, matrix in enumerate(matrices):
-                labels = {a: bs[r] for (a,), bs in common}
-                own = [labels.get(axis, matrix.ndim + axis) for axis in range(x.ndim)]
-                matrix = matrix.reshape(*(x.shape[axis] for axis in mixed), *matrix.shape[1:])
-                out = list(range(matrix.ndim - len(mixed)))
-                term = jnp.einsum(
-                    y, own, matrix, [*(own[a] for a in mixed), *out], out, precision="highest"
-                )
-                totals[r] = add_all([totals[r], term.astype(matrix.dtype)])
-    return merge(totals, floats, [autodiff.zeros(var.aval) for var in eqn.outvars])

@@ -1,9 +1,10 @@
 """`prim.jacobian`, `prim.hessian` and `prim.derivative_tensor`."""
 
 import itertools
-import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import jax
@@ -15,16 +16,15 @@ from prim.core.errors import describe
 from prim.graph import jaxprs
 from prim.graph.caching import run_compiled
 from prim.graph.compat import Settings
-from prim.graph.types import Jaxpr, Mask, Shape, Value, Values
+from prim.graph.types import Jaxpr, Mask, Values
 from prim.graph.values import selected
 from prim.rewriting.transform import rewritten
-from prim.sparse import blocks, limits, tensors
-from prim.sparse.limits import NotSparse, described
+from prim.sparse import limits, tensors
+from prim.sparse.limits import described
 
 Function = Callable[..., Any]
 
 _HIGHEST_ORDER = 6
-_FEW = 32  # inputs; a dense result in this few is never looked at for sparsity
 
 
 def jacobian(
@@ -99,7 +99,7 @@ def _operator(
             rest = jaxprs.evaluate(jaxprs.dce(jaxpr, tuple(not o for o in is_out)), args)
             jaxpr = rewritten(jaxprs.dce(jaxpr, is_out, effects=False))
             with Settings.current().lenient().entered():
-                return (_sparse if sparse else _dense)(name, jaxpr, args, active, order), rest
+                return _derivatives(name, jaxpr, args, active, order, sparse), rest
 
         key = name, order, sparse, count, results
         found, rest = run_compiled(key, compute, point.jaxpr, point.operands)
@@ -114,97 +114,68 @@ def _operator(
     return g
 
 
-def _blocks_of(
-    jaxpr: Jaxpr, active: Mask, order: int
-) -> list[tuple[int, tuple[int, ...], Shape, Value]]:
-    """Each array of the result: (f's result, the inputs, its shape, its dtype)."""
-    xs = selected(jaxpr.in_avals, active)
-    return [
-        (k, places, out.shape + sum((xs[i].shape for i in places), ()), xs[places[0]].dtype)
-        for k, out in enumerate(jaxpr.out_avals)
-        for places in itertools.product(range(len(xs)), repeat=order)
-    ]
-
-
-def _assembled(jaxpr: Jaxpr, args: Values, active: Mask, order: int) -> Values:
-    """It is traced by itself, so that a failure leaves nothing in the caller's trace."""
+def _arrays(jaxpr: Jaxpr, args: Values, active: Mask, order: int, sparse: bool) -> Values:
+    """For each of f's results and each tuple of inputs, in that order, the derivative."""
     from jax.experimental.sparse import BCOO  # slow to import
 
-    shapes = [aval.shape for aval in selected(jaxpr.in_avals, active)]
-
-    def assemble(*args: Value) -> Values:
-        parts, found = tensors.derivatives(jaxpr, list(args), active, order), []
-        for k, places, shape, dtype in _blocks_of(jaxpr, active, order):
-            some = [part for part in parts[k] if tuple(x.place for x in part.inputs) == places]
-            data, indices, is_unique = jnp.zeros(0), jnp.zeros((0, len(shape)), np.int32), True
-            if some:
+    xs, found = selected(jaxpr.in_avals, active), []
+    empty = cache(lambda shape, dtype: jnp.zeros(shape, dtype))
+    for out, parts in zip(jaxpr.out_avals, tensors.derivatives(jaxpr, args, active, order, sparse)):
+        by_inputs = defaultdict(list)
+        for part in parts:
+            by_inputs[tuple(x.place for x in part.inputs)].append(part)
+        for places in itertools.product(range(len(xs)), repeat=order):
+            shapes, some = [xs[i].shape for i in places], by_inputs.get(places)
+            shape, dtype, is_unique = sum(shapes, out.shape), xs[places[0]].dtype, True
+            if not some:
+                data, indices = empty((0,), dtype), empty((0, len(shape)), np.int32)
+            elif (data := tensors.as_array(some)) is not None:
+                indices = jnp.indices(shape, np.int32).reshape(-1, data.size).T if sparse else None
+            else:
                 with limits.blaming(None, next((p.summed_at for p in some if p.summed_at), None)):
-                    data, indices, is_unique = tensors.coordinates(
-                        some, [shapes[i] for i in places]
-                    )
-            found.append(BCOO((data.astype(dtype), indices), shape=shape, unique_indices=is_unique))
-        return found
-
-    traced, structure = jax.make_jaxpr(assemble, return_shape=True)(*jaxpr.in_avals)
-    outs = jaxprs.evaluate(jaxprs.dce(traced), args)
-    return jax.tree.unflatten(jax.tree.structure(structure), outs)
-
-
-def _dense(name: str, jaxpr: Jaxpr, args: Values, active: Mask, order: int) -> Values:
-    size = sum(math.prod(shape) for _, _, shape, _ in _blocks_of(jaxpr, active, order))
-    columns, rows = (
-        sum(a.size for a in x) for x in (selected(jaxpr.in_avals, active), jaxpr.out_avals)
-    )
-    passes = min(rows, columns) * columns ** (order - 1)
-    if isinstance(passes, int) and passes > _FEW:
-        try:
-            with (
-                limits.at_most(max(2 * size, 2**23), passes * blocks.size_of(jaxpr) * order / 2),
-                limits.noting_opaque(),
-            ):
-                found = _assembled(jaxpr, args, active, order)
-            return [
-                jnp.zeros(y.shape, y.dtype).at[*y.indices.T].add(y.data if y.ndim else y.data.sum())
-                for y in found
-            ]
-        except NotSparse:
-            pass
-    return blocks.derivatives(jaxpr, args, active, order)
+                    data, indices, is_unique = tensors.coordinates(some, shapes)
+            data = data.astype(dtype)
+            if sparse:
+                found.append(BCOO((data.ravel(), indices), shape=shape, unique_indices=is_unique))
+            elif indices is None:
+                found.append(data.reshape(shape))
+            else:
+                zeros = empty(shape, dtype)
+                found.append(
+                    zeros.at[*indices.T].add(data if shape else data.sum()) if some else zeros
+                )
+    return found
 
 
-def _sparse(name: str, jaxpr: Jaxpr, args: Values, active: Mask, order: int) -> Values:
-    from jax.experimental.sparse import BCOO
-
+def _derivatives(
+    name: str, jaxpr: Jaxpr, args: Values, active: Mask, order: int, sparse: bool
+) -> Values:
+    """It is traced by itself, so that a method that fails leaves nothing in the caller's trace."""
+    run = lambda *args: _arrays(jaxpr, list(args), active, order, sparse)
     try:
         with limits.noting_opaque() as opaque:
-            found = _assembled(jaxpr, args, active, order)
+            traced, structure = jax.make_jaxpr(run, return_shape=True)(*jaxpr.in_avals)
     except limits.NoFanIn as error:
         raise ValueError(
             f"{name}: {described(error.after)} adds up entries by traced indices, so it is not "
             f"known how many go into each sum, and {described(error.at)} needs that. Give concrete "
             "indices, or a neighbour array of fixed width that is summed along an axis."
         ) from None
-    except NotSparse as error:
-        layout = _blocks_of(jaxpr, active, order)
-        entries = sum(math.prod(shape) for _, _, shape, _ in layout)
-        if entries * (1 + max(len(shape) for _, _, shape, _ in layout)) > limits.LARGEST:
-            lines = (described(eqn) for eqn in (error.at, error.after) if eqn)
-            where = ", after ".join(dict.fromkeys(lines))
-            count = error.entries if isinstance(error, limits.TooFull) else entries
-            raise MemoryError(
-                f"{name}: the result is not sparse enough to fit. It fills in to {count:,} entries"
-                f"{where and ' in ' + where}, and the limit is {limits.LARGEST:,} numbers with "
-                "their indices. Take that term out of f, and multiply by it with jax.jvp."
-            ) from None
-        opaque = [error.at or error.after]
-        dense = blocks.derivatives(jaxpr, args, active, order)
-        every = lambda y: jnp.indices(y.shape, np.int32).reshape(y.ndim, y.size).T
-        found = [BCOO((y.ravel(), every(y)), shape=y.shape, unique_indices=True) for y in dense]
-    for where in dict.fromkeys(described(eqn) for eqn in opaque if eqn):
+    except limits.TooFull as error:
+        lines = (described(eqn) for eqn in (error.at, error.after) if eqn)
+        where = ", after ".join(dict.fromkeys(lines))
+        raise MemoryError(
+            f"{name}: the result is not sparse enough to fit. It fills in to {error.entries:,} "
+            f"entries{where and ' in ' + where}, and the limit is {limits.LARGEST:,} numbers with "
+            "their indices. Ask for some of its rows with rows=, or take that term out of f and "
+            "multiply by it with jax.jvp."
+        ) from None
+    for where in dict.fromkeys(map(described, opaque)) if sparse else ():
         warnings.warn(
             f"{name}: prim cannot follow single entries through {where}, so it takes each of its "
             "results to depend on all the operands that it may. The values are right, and the "
             "pattern may hold zeros.",
             stacklevel=2,
         )
-    return found
+    outs = jaxprs.evaluate(jaxprs.dce(traced), args, jaxprs.keeping_sources())
+    return jax.tree.unflatten(jax.tree.structure(structure), outs)

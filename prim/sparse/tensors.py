@@ -1,33 +1,51 @@
 """A jaxpr's derivative tensors of any order, as parts and as BCOO arrays."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from prim.graph import compat, cse, jaxprs, tracing
+from prim.graph import compat, jaxprs, tracing, walker
+from prim.graph.dataflow import active_variables, among, variables
 from prim.graph.index_maps import grid, numpy_for, unraveled
 from prim.graph.types import Array, Eqn, Jaxpr, Mask, Shape, Value, Values, Var
 from prim.graph.values import selected
-from prim.sparse import assembly, limits, lowering
+from prim.sparse import assembly, limits, linearize, lowering
 from prim.sparse.indices import is_known, take
 from prim.sparse.linear import Jacobian, Linear
 from prim.sparse.parts import Input, Part, by_entries, joined, merged, seed
+from prim.sparse.products import FEW, Products, size_of
 
 _WIDEST = 4  # entries in a block of inputs
 
 
-def derivatives(jaxpr: Jaxpr, args: Values, active: Mask, order: int) -> list[list[Part]]:
-    """For each result, the parts of its derivative of this order in the moving inputs."""
-    jaxpr, args = _in_blocks(cse.cse(lowering.straight(jaxpr, active)), args, active)
-    seeds = []
-    for place, aval in enumerate(selected(jaxpr.in_avals, active)):
-        width = aval.shape[-1] if _has_blocks(aval.shape) else 1
-        seeds.append(seed(Input(place, aval.size // width, width), aval.shape, aval.dtype))
-    return _of_order(jaxpr, args, active, seeds, order)
+_SHORT = 100  # equations, with which assembly is tried before the pattern is known
+_LONGEST = 300  # equations outside the regions, past which assembly takes too long to compile
+_WORTH_AN_EQUATION = 500_000  # numbers saved in each run, for one more to be compiled
+_FEW_COLOURS = 16
+
+
+def derivatives(
+    jaxpr: Jaxpr, args: Values, active: Mask, order: int, exact: bool
+) -> list[list[Part]]:
+    """For each result, the parts of its derivative of this order in the active inputs.
+
+    Unless the pattern must be `exact`, a part may be one dense block.
+    """
+    jaxpr, args = _in_blocks(lowering.inline_control_flow(jaxpr, active), args, active)
+    return _of_order(jaxpr, args, active, order, exact, True)
+
+
+def _seeds(avals: Values) -> list[Part]:
+    widths = (aval.shape[-1] if _has_blocks(aval.shape) else 1 for aval in avals)
+    return [
+        seed(Input(place, aval.size // width, width), aval.shape, aval.dtype)
+        for place, (aval, width) in enumerate(zip(avals, widths))
+    ]
 
 
 def _has_blocks(shape: Shape) -> bool:
@@ -37,8 +55,12 @@ def _has_blocks(shape: Shape) -> bool:
 def _in_blocks(jaxpr: Jaxpr, args: Values, active: Mask) -> tuple[Jaxpr, Values]:
     """An input that is only ever reshaped, as SciPy's flat vectors are, is taken in that shape."""
     views: dict[Var, Eqn] = {}
+    users = defaultdict[Var, list[Eqn]](list)
+    for eqn in jaxpr.eqns:
+        for var in variables(eqn.invars):
+            users[var].append(eqn)
     for var in selected(jaxpr.invars, active):
-        uses = [eqn for eqn in jaxpr.eqns if any(atom is var for atom in eqn.invars)]
+        uses = users[var]
         is_view = len(uses) == 1 and uses[0].primitive is lax.reshape_p
         if (
             is_view
@@ -47,7 +69,7 @@ def _in_blocks(jaxpr: Jaxpr, args: Values, active: Mask) -> tuple[Jaxpr, Values]
         ):
             views[var] = uses[0]
     invars = [views[var].outvars[0] if var in views else var for var in jaxpr.invars]
-    eqns = [eqn for eqn in jaxpr.eqns if eqn not in views.values()]
+    eqns = [eqn for eqn in jaxpr.eqns if not any(among(eqn.invars, views))]
     constants = dict(zip(jaxpr.constvars, jaxpr.consts))
     args = [
         jnp.reshape(x, new.aval.shape) if new is not old else x
@@ -56,70 +78,156 @@ def _in_blocks(jaxpr: Jaxpr, args: Values, active: Mask) -> tuple[Jaxpr, Values]
     return compat.build_jaxpr(jaxpr, constants, invars, jaxpr.outvars, eqns), args
 
 
-def _of_order(
-    jaxpr: Jaxpr, args: Values, active: Mask, seeds: list[Part], order: int
+def _cheapest(
+    jaxpr: Jaxpr,
+    active: Mask,
+    exact: bool,
+    assemble: Callable[[Jaxpr], list[list[Part]]],
+    plan: Callable[[], tuple[Products, Callable[[], list[list[Part]]]]],
 ) -> list[list[Part]]:
-    if order == 1:
-        linear = lowering.linearized(jaxpr, active, lambda _: False)
-        run = Linear(linear, args + [Jacobian([part]) for part in seeds])
-        return list(map(run.jacobian, linear.outvars))
-    if order == 2 and all(aval.size == 1 for aval in jaxpr.out_avals):
-        count = len(jaxpr.outvars)
-        alone = (jaxprs.dce(jaxpr, tuple(i == k for i in range(count))) for k in range(count))
-        found = (assembly.hessian(one, args, active, seeds) for one in alone)
-        lifted = lambda p, shape: replace(
-            p,
-            shape=shape,
-            data=p.data.reshape(*p.data.shape, *shape),
-            support=p.support.reshape(*p.support.shape, *shape),
-        )
-        return [
-            [lifted(p, aval.shape) for p in parts] for parts, aval in zip(found, jaxpr.out_avals)
-        ]
+    """By assembly, if that saves enough work to be worth its longer program. Else by products."""
+    size, columns = size_of(jaxpr), sum(a.size for a in selected(jaxpr.in_avals, active))
 
-    # Each order is the Jacobian of the data of the order before, taken before that is added up.
+    def assembled(passes: int, longest: float) -> list[list[Part]] | None:
+        try:
+            with limits.at_most(limits.LARGEST, 4 * passes * size + 2**20), limits.tentatively():
+                short = lowering.for_assembly(jaxpr, active)
+                varying = active_variables(short, active)
+                if sum(not varying.isdisjoint(eqn.outvars) for eqn in short.eqns) <= longest:
+                    return assemble(short)
+        except limits.NoFanIn:
+            if exact:
+                raise
+        except linearize.ERRORS:
+            pass
+        return None
+
+    affordable = lambda passes: min(_LONGEST, 30 + passes * size / _WORTH_AN_EQUATION)
+    is_sure = affordable(columns) == _LONGEST and sum(1 for _ in walker.equations(jaxpr)) <= _SHORT
+    if is_sure and (found := assembled(columns, _LONGEST)) is not None:
+        return found
+    products, by_products = plan()
+    if not is_sure and products.passes > _FEW_COLOURS:
+        is_hidden = products.pattern.has_traced_index and products.passes > FEW
+        longest = max(affordable(products.passes), is_hidden * min(products.passes, 4 * _LONGEST))
+        if (found := assembled(products.passes, longest + is_hidden * 30)) is not None:
+            return found
+    return by_products()
+
+
+def _of_order(
+    jaxpr: Jaxpr, args: Values, active: Mask, order: int, exact: bool, is_first: bool = False
+) -> list[list[Part]]:
+    seeds = lambda: _seeds(selected(jaxpr.in_avals, active))
+    if order == 1:
+
+        def jacobian(short: Jaxpr) -> list[list[Part]]:
+            linear = lowering.linearized(short, active)
+            run = Linear(linear, args + [Jacobian([part]) for part in seeds()])
+            return list(map(run.jacobian, linear.outvars))
+
+        def plan() -> tuple[Products, Callable[[], list[list[Part]]]]:
+            products = Products(jaxpr, active, exact, is_first)
+            return products, lambda: products.parts(args)
+
+        is_narrow = sum(aval.size for aval in jaxpr.out_avals) <= _FEW_COLOURS
+        return plan()[1]() if is_narrow else _cheapest(jaxpr, active, exact, jacobian, plan)
+
+    def hessian(short: Jaxpr) -> list[list[Part]]:
+        count, found = len(short.outvars), []
+        for k, aval in enumerate(short.out_avals):
+            alone = jaxprs.dce(short, tuple(i == k for i in range(count)))
+            lifted = lambda x, shape=aval.shape: x.reshape(*x.shape, *shape)
+            parts = assembly.hessian(alone, args, active, seeds())
+            found.append(
+                [
+                    replace(p, shape=aval.shape, data=lifted(p.data), support=lifted(p.support))
+                    for p in parts
+                ]
+            )
+        return found
+
+    def plan_from_gradient() -> tuple[Products, Callable[[], list[list[Part]]]]:
+        data, raised = _lower_order(jaxpr, args, active, order, is_first)
+        products = Products(data, active, exact, False)
+        return products, lambda: raised(products.parts(args))
+
+    if order == 2 and all(aval.size == 1 for aval in jaxpr.out_avals):
+        return _cheapest(jaxpr, active, exact, hessian, plan_from_gradient)
+    data, raised = _lower_order(jaxpr, args, active, order, is_first)
+    return raised(_of_order(lowering.inline_control_flow(data, active), args, active, 1, exact))
+
+
+def _lower_order(
+    jaxpr: Jaxpr, args: Values, active: Mask, order: int, is_first: bool
+) -> tuple[Jaxpr, Callable[[list[list[Part]]], list[list[Part]]]]:
+    """Each order is the Jacobian of the data of the order before, taken before that is added up.
+
+    Returns the jaxpr of that data, and the function from its Jacobian to this order's parts.
+    """
     lower: list[tuple[int, Part]] = []
 
     def data_and_indices(*xs: Value) -> Values:
-        results = _of_order(jaxpr, list(xs), active, seeds, order - 1)
+        results = _of_order(jaxpr, list(xs), active, order - 1, False, is_first)
         lower.extend((k, part) for k, parts in enumerate(results) for part in parts)
         indices = [index for _, part in lower for index in part.indices if not is_known(index)]
         return [part.data for _, part in lower] + indices
 
     both = tracing.trace(data_and_indices, jaxpr.in_avals).jaxpr
     is_data = tuple(i < len(lower) for i in range(len(both.outvars)))
-    traced = iter(jaxprs.evaluate(jaxprs.dce(both, tuple(not d for d in is_data)), args))
-    data = lowering.straight(jaxprs.dce(both, is_data), active)
-    raised: list[list[Part]] = [[] for _ in jaxpr.outvars]
-    for (k, part), slopes in zip(lower, _of_order(data, args, active, seeds, 1)):
-        indices = [index if is_known(index) else next(traced) for index in part.indices]
-        raised[k] += [_raised(part, indices, slope) for slope in slopes]
-    lower.clear()
-    return list(map(merged, raised))
+
+    def raised(slopes: list[list[Part]]) -> list[list[Part]]:
+        traced = iter(jaxprs.evaluate(jaxprs.dce(both, tuple(not d for d in is_data)), args))
+        found: list[list[Part]] = [[] for _ in jaxpr.outvars]
+        for (k, part), some in zip(lower, slopes):
+            indices = [index if is_known(index) else next(traced) for index in part.indices]
+            found[k] += [_raised(part, indices, slope) for slope in some]
+        lower.clear()
+        return list(map(merged, found))
+
+    return jaxprs.dce(both, is_data), raised
 
 
 def _raised(part: Part, indices: Values, slope: Part) -> Part:
     """A part of the next order, from a part of the Jacobian of another's data."""
     order, slope = len(part.inputs), slope.with_sparse([0])
-    slope = slope.with_dense(range(1, order + 1))  # a block stays dense
+    is_kept = lambda k: slope.support.size > 1 and part.inputs[k].width <= _WIDEST
+    slope = slope.with_dense(k + 1 for k in range(order) if is_kept(k))  # a group stays dense
     data, support = slope.data, slope.support
     records = slope.at.get(0, np.zeros(len(slope), np.int32))
     if 0 not in slope.at:
         data, support = data[:, :, 0], support[:, 0]
-    indices = [take(index, records) for index in indices]
-    at = dict(zip(part.axes, indices)) | {
-        part.dense[a - 1 - order]: c for a, c in slope.at.items() if a
-    }
-    own = part.support.any(tuple(a - 1 for a in slope.at if a))
+    indices, inputs = [take(index, records) for index in indices], list(part.inputs)
+    at, columns = dict(zip(part.axes, indices)), indices[len(part.at) :]
+    split = [k for k in range(order) if k + 1 in slope.at]
+    for k in split:
+        columns[k] = columns[k] * inputs[k].width + slope.at[k + 1]
+        inputs[k] = Input(inputs[k].place, inputs[k].count * inputs[k].width, 1)
+    at |= {part.dense[a - 1 - order]: c for a, c in slope.at.items() if a > order}
+    own = np.expand_dims(part.support.any(tuple(a - 1 for a in slope.at if a)), split)
+    data, support = (
+        jnp.expand_dims(data, [k + 2 for k in split]),
+        np.expand_dims(support, [k + 1 for k in split]),
+    )
     return Part(
         part.shape,
         at,
-        part.inputs + slope.inputs,
-        (*indices[len(part.at) :], *slope.columns),
+        (*inputs, *slope.inputs),
+        (*columns, *slope.columns),
         jnp.moveaxis(data, 1, order + 1),
         np.moveaxis(support & own, 0, order),
         slope.summed_at or part.summed_at,
     )
+
+
+def as_array(parts: Sequence[Part]) -> Array | None:
+    """The derivative with its inputs flat, if its one part is one dense block."""
+    if len(parts) != 1 or parts[0].at or any(x.count != 1 for x in parts[0].inputs):
+        return None
+    (part,), order = parts, len(parts[0].inputs)
+    if len(part) != 1 or not part.support.all():
+        return None
+    return jnp.moveaxis(part.data[0], range(order), range(-order, 0))
 
 
 def coordinates(parts: Sequence[Part], shapes: Sequence[Shape]) -> tuple[Array, Value, bool]:

@@ -17,6 +17,7 @@ JAX = SimpleNamespace(**{name: getattr(jax.lax, name) for name in NAMES}, where=
 MPMATH = SimpleNamespace(
     **{name: getattr(mpmath, name) for name in NAMES}, where=lambda c, a, b: a if c else b
 )
+MPMATH.exp = lambda x: mpmath.exp(max(x, -1e5))  # or it takes hours to say how small
 
 # Functions of r, with a feature at c of width w. Those of the first list are even in r.
 EVEN = [
@@ -130,7 +131,8 @@ def check(seed):
         exact, found = np.array(truth(f, shape, points[at], k)), theirs[:, at, column]
         error = abs(found[0] - exact[k]) + np.ptp(found)  # JAX may be close by luck at one point
         # Rounding the point, or the terms of the chain rule, moves a derivative by this much.
-        scale = max(abs(exact[1:]) * radii[at] ** (np.arange(1.0, k + 2) - k))
+        lengths = [min(radii[at], *shape[:, 1])] * k + [radii[at]]
+        scale = max(abs(exact[1:]) * lengths ** (np.arange(1.0, k + 2) - k))
         allowed = 20 * error + 200 * eps * scale + np.finfo(dtype).tiny ** 0.5
         assert error > 0.01 * abs(exact[k]) or abs(got[at, column] - exact[k]) <= allowed, (
             f"order {k} at r = {radii[at]}: {got[at, column]}, where JAX has {found[0]} and "

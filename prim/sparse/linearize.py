@@ -1,0 +1,157 @@
+"""A jaxpr's linear map and its transpose, also where JAX has only one of the two."""
+
+import itertools
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from prim.core.errors import RuleError
+from prim.graph import autodiff, bodies, jaxprs, tracing, walker
+from prim.graph.batch_axes import batch_axes_of, common_axes
+from prim.graph.cse import cse
+from prim.graph.dataflow import is_complex
+from prim.graph.dependence import with_rank
+from prim.graph.traits import Form
+from prim.graph.types import Array, Eqn, Flat, Jaxpr, Mask, Value, Values
+from prim.graph.values import add_all, compact, merge, selected, spread
+from prim.sparse import limits
+from prim.sparse.pattern import Pattern
+
+# What JAX raises for a mode that it lacks.
+ERRORS = (ValueError, TypeError, NotImplementedError, RuleError, limits.NotSparse)
+
+WIDEST_ROW = 48  # inputs of a row that is differentiated whole
+
+
+def _of_active(jaxpr: Jaxpr, active: Mask, args: Values, handler: walker.Handler) -> Flat:
+    return lambda *some: walker.walk(jaxpr, merge(some, active, args), handler)
+
+
+def forward(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
+    """(the inputs, the tangents of the active ones) -> the tangents of the results."""
+    count, avals = len(active), [*jaxpr.in_avals, *selected(jaxpr.in_avals, active)]
+
+    def tangents(at_once: bool, *args: Value) -> Values:
+        f = _of_active(jaxpr, active, list(args[:count]), _with_forward_mode)
+        xs, seeds = selected(args[:count], active), list(args[count:])
+        return jax.jvp(f, xs, seeds)[1] if at_once else jax.linearize(f, *xs)[1](*seeds)
+
+    # JAX's rule for a reducer of the user's own computes values and tangents in one equation.
+    at_once = any("jaxpr" in e.params and not bodies.form_of(e) for e in walker.equations(jaxpr))
+    return cse(tracing.trace(partial(tangents, at_once), avals).jaxpr)
+
+
+def reverse(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
+    """(the inputs, the cotangents of the results) -> the cotangents of the active inputs."""
+    count = len(active)
+
+    def cotangents(*args: Value) -> Values:
+        f = _of_active(jaxpr, active, list(args[:count]), with_reverse_mode)
+        return list(jax.vjp(f, *selected(args[:count], active))[1](list(args[count:])))
+
+    return cse(tracing.trace(cotangents, [*jaxpr.in_avals, *jaxpr.out_avals]).jaxpr)
+
+
+def _with_rule(eqn: Eqn, xs: Values, rule: Flat) -> Values:
+    """The equation, with `rule(operands, tangents or None)` for its JVP."""
+    f = jax.custom_jvp(lambda *xs: jaxprs.bind(eqn, xs))
+
+    @partial(f.defjvp, symbolic_zeros=True)
+    def _(xs: Values, tangents: Values) -> tuple[Values, Values]:
+        moved = rule(list(xs), [None if type(t) is SymbolicZero else t for t in tangents])
+        zero = lambda var: SymbolicZero(var.aval.to_tangent_aval())
+        return f(*xs), [zero(var) if t is None else t for var, t in zip(eqn.outvars, moved)]
+
+    return f(*xs)
+
+
+def _with_forward_mode(eqn: Eqn, xs: Values) -> Values | None:
+    """For the walker: a `custom_vjp` as a function whose JVP is its backward pass, transposed."""
+
+    def rule(xs: Values, tangents: Values) -> Values:
+        with limits.needing_forward_mode(eqn):
+            return autodiff.tangent_map(eqn, tuple(t is not None for t in tangents))(*xs, *tangents)
+
+    return None if autodiff.has_forward_mode(eqn) else _with_rule(eqn, xs, rule)
+
+
+def with_reverse_mode(eqn: Eqn, xs: Values) -> Values | None:
+    """For the walker: a `while_loop` whose JVP is a product with the small Jacobian of each row."""
+
+    def rule(xs: Values, tangents: Values) -> Values:
+        live = tuple(t is not None for t in tangents)
+        linear = autodiff.tangent_map(eqn, live)
+        with limits.at_most(WIDEST_ROW * max(v.aval.size for v in eqn.outvars), math.inf):
+            return by_matrices(eqn, live, linear.jaxpr, xs, compact(tangents), linear.outputs)
+
+    return _with_rule(eqn, xs, rule) if bodies.form_of(eqn) is Form.WHILE else None
+
+
+def by_matrices(
+    eqn: Eqn, active: Mask, linear: Jaxpr, fixed: Values, xs: Values, outputs: Mask
+) -> Values:
+    """A linear map, as a dense matrix for each position on the axes that an equation does not mix.
+
+    `linear` takes `fixed` and the xs, which stand for the equation's active operands, and gives
+    those of its results that are `outputs`. The others are None.
+    """
+    operands = []  # for each: where its rows' axes lie in each result, and its columns' numbers
+    count, sources = 0, batch_axes_of(eqn)
+    for i, x in zip(selected(range(len(active)), active), xs):
+        reached = tuple(o and i in s for o, s in zip(outputs, sources))
+        common = common_axes(eqn, tuple(j == i for j in range(len(active))), reached)
+        rows = {a: selected(spread(bs, reached), outputs) for (a,), bs in common}
+        sizes = [1 if axis in rows else n for axis, n in enumerate(jnp.shape(x))]
+        operands.append((rows, count + np.arange(math.prod(sizes)).reshape(sizes)))
+        count += math.prod(sizes)
+    limits.spend(
+        count, max(var.aval.size for var in (*eqn.outvars, *linear.invars[len(fixed) :])), False
+    )
+    pattern = Pattern(count)
+    found = pattern.of(linear, [*[None] * len(fixed), *(columns for _, columns in operands)])
+    for opaque in pattern.opaque:
+        limits.note_opaque(opaque)
+    supports = [np.zeros((count, sets.size), bool) for sets in found]
+    for support, sets in zip(supports, found):
+        support[pattern.sets.members(sets.ravel())[::-1]] = True
+    is_used = np.any([support.any(1) for support in supports], 0)
+    used = np.concatenate([np.zeros(0, int), *(c.ravel() for _, c in operands if is_used[c].any())])
+
+    def column(unit: complex, k: Array) -> Values:
+        seeds = (jnp.where(columns == k, unit, 0) for _, columns in operands)
+        seeds = (
+            jnp.broadcast_to(s, x.shape).astype(x.dtype)
+            for s, x in zip(seeds, linear.in_avals[len(fixed) :])
+        )
+        return jaxprs.evaluate(linear, [*fixed, *seeds], jaxprs.keeping_sources())
+
+    totals: Values = [None] * len(linear.outvars)
+    # A map of complex numbers may be linear only in their two real parts.
+    units = [(1, jnp.real), (1j, jnp.imag)][: 1 + any(is_complex(jax.typeof(x)) for x in xs)]
+    for unit, side in units if len(used) else ():
+        with limits.needing_forward_mode(eqn):
+            matrices = jax.vmap(partial(column, unit))(used.astype(np.int32))
+        for (x, (rows, columns)), r in itertools.product(zip(xs, operands), range(len(totals))):
+            support = supports[r][columns.ravel()].reshape(
+                -1, *with_rank(found[r], matrices[r].ndim - 1).shape
+            )
+            if not support.any():
+                continue
+            start, mixed = (
+                int(np.searchsorted(used, columns.flat[0])),
+                [a for a in range(columns.ndim) if a not in rows],
+            )
+            matrix = matrices[r][start : start + columns.size]
+            matrix = matrix if support.all() else jnp.where(support, matrix, 0)
+            out = list(range(matrix.ndim - 1))
+            own = [rows[a][r] if a in rows else len(out) + a for a in range(columns.ndim)]
+            matrix = matrix.reshape(*(columns.shape[a] for a in mixed), *matrix.shape[1:])
+            term = jnp.einsum(
+                side(x), own, matrix, [*(own[a] for a in mixed), *out], out, precision="highest"
+            )
+            totals[r] = add_all([totals[r], term.astype(matrix.dtype)])
+    return spread(totals, outputs)

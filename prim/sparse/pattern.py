@@ -1,0 +1,325 @@
+"""Which inputs each entry of a linear map's results depends on. It makes no program.
+
+The jaxpr is run on the numbers of sets of inputs, with size 1 along the axes that they do not vary
+along. Only its values matter, so every rule is opened.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from prim.graph import bodies, compat, index_maps, jaxprs, walker
+from prim.graph.axes import factors_of
+from prim.graph.batch_axes import batch_axes_of
+from prim.graph.constants import Constants
+from prim.graph.dataflow import is_inexact, shape_of
+from prim.graph.dependence import is_case, with_rank
+from prim.graph.index_maps import narrowest
+from prim.graph.linearity import data_places
+from prim.graph.traits import OPAQUE, PRIMITIVES, Calculus, Form, Layout, Selects, primitive_traits
+from prim.graph.types import Atom, Eqn, Jaxpr, Value, Values, Var
+from prim.sparse import limits, windows
+from prim.sparse.sets import CONSTANT, ZERO, Sets
+
+_MOST_STEPS = 100_000  # equations run for one loop. After that it is taken whole.
+_MOST_ROUNDS = 32  # of a `while` whose steps are not known
+_MOST_TERMS = 2**25  # of a matrix product whose zeros are followed one by one
+
+_OPENED = (Form.GROUP, Form.CUSTOM, Form.CALL, Form.CHECKPOINT, Form.WRAPPER)
+_ANY = np.int32(CONSTANT)
+
+
+class Entries(NamedTuple):
+    sets: np.ndarray
+    known: Value = None  # the value itself, if it is of integers or booleans and is constant
+
+
+class _TooLong(Exception):
+    pass
+
+
+def by_its_impl(eqn: Eqn) -> Jaxpr | None:
+    """What another library's primitive, such as a product with a `BCOO`, computes in JAX's own."""
+    if primitive_traits(eqn) is not OPAQUE or eqn.effects or eqn.primitive.name in PRIMITIVES:
+        return None
+    run = lambda *xs: compat.implementation(eqn.primitive)(*xs, **eqn.params)
+    try:
+        body = jax.make_jaxpr(run)(*(atom.aval for atom in eqn.invars))
+    except Exception:  # it needs values
+        return None
+    is_itself = any(step.primitive is eqn.primitive for step in walker.equations(body))
+    return None if is_itself or len(body.outvars) != len(eqn.outvars) else body
+
+
+class Pattern:
+    """
+    Attributes:
+        widest: the equation that first made the largest set.
+        opaque: those whose entries could not be followed.
+        has_traced_index: whether an index that is not known may have filled it in.
+    """
+
+    def __init__(self, inputs: int) -> None:
+        self.sets, self.opaque, self.has_traced_index = Sets(inputs), list[Eqn](), False
+        self.widest: Eqn | None = None
+        self._steps, self._limit = 0, math.inf
+        self._bodies: dict[Hashable, Value] = {}
+
+    def of(self, jaxpr: Jaxpr, seeds: Sequence[np.ndarray | None]) -> list[np.ndarray]:
+        """The results' sets, from the number of each entry of the inputs that count."""
+        xs = [Entries(_ANY if seed is None else seed.astype(np.int32) + 2) for seed in seeds]
+        return [y.sets for y in self._run(_opened(jaxpr), xs)]
+
+    def _inner(self, eqn: Eqn) -> list[Jaxpr]:
+        if (key := jaxprs.Same(eqn)) not in self._bodies:
+            found = bodies.bodies_of(eqn) or [windows.as_slices(eqn) or by_its_impl(eqn)]
+            self._bodies[key] = [_opened(body) for body in found if body is not None]
+        return self._bodies[key]
+
+    def _run(self, jaxpr: Jaxpr, xs: Sequence[Entries]) -> list[Entries]:
+        self._steps += len(jaxpr.eqns)
+        if self._steps > self._limit:
+            raise _TooLong
+        constants = Constants(jaxpr, [x.known for x in xs])
+        found: dict[Var, np.ndarray] = {var: x.sets for var, x in zip(jaxpr.invars, xs)}
+
+        def sets(atom: Atom) -> np.ndarray:
+            if atom not in constants:
+                return with_rank(found[atom], len(shape_of(atom)))
+            value = constants.narrow(atom, compiles=False) if is_inexact(atom.aval) else None
+            is_other = _ANY if value is None else narrowest(np.asarray(value != 0)).astype(np.int32)
+            return with_rank(is_other, len(shape_of(atom)))
+
+        known = lambda atom: None if is_inexact(atom.aval) else constants.narrow(atom)
+        for eqn in jaxpr.eqns:
+            if all(var in constants for var in eqn.outvars):
+                continue
+            largest = self.sets.largest
+            with limits.blaming(eqn, self.widest):
+                if bodies.form_of(eqn) in (Form.SCAN, Form.WHILE, Form.COND):
+                    ys = self._control(eqn, [Entries(sets(x), known(x)) for x in eqn.invars])
+                    constants.learn({var: y.known for var, y in zip(eqn.outvars, ys)})
+                    outs = [y.sets for y in ys]
+                elif any(is_inexact(var.aval) for var in eqn.outvars):
+                    outs = self._of_results(eqn, list(map(sets, eqn.invars)), constants)
+                else:
+                    outs = [_ANY] * len(eqn.outvars)
+            found.update((v, y if is_inexact(v.aval) else _ANY) for v, y in zip(eqn.outvars, outs))
+            if self.sets.largest > largest and not bodies.form_of(eqn):
+                self.widest = eqn
+        return [Entries(sets(atom), known(atom)) for atom in jaxpr.outvars]
+
+    def _union(self, xs: Iterable[np.ndarray]) -> np.ndarray:
+        return reduce(self.sets.union, xs)
+
+    def _of_results(self, eqn: Eqn, xs: Values, constants: Constants) -> Values:
+        row, primitive, read = primitive_traits(eqn), eqn.primitive, constants.value
+        if all(x.size == 1 and x.item() == CONSTANT for x in xs):
+            return [_ANY] * len(eqn.outvars)
+        if not all(var.aval.size for var in eqn.outvars):
+            return self._by_batch_axes(eqn, xs)
+        data = [xs[i] for i in data_places(eqn)]
+        is_known = all(
+            x in constants for i, x in enumerate(eqn.invars) if i not in data_places(eqn)
+        )
+        if primitive in (lax.device_put_p, lax.optimization_barrier_p):
+            return xs
+        if primitive is lax.select_n_p and is_known:
+            case = constants.narrow(eqn.invars[0])
+            return [self._union(x * is_case(case, k) for k, x in enumerate(data))]
+        if primitive is lax.mul_p:
+            return [narrowest(self._union(xs) * (np.minimum(*xs) != ZERO))]
+        if primitive is lax.div_p:
+            return [narrowest(self._union(xs) * (xs[0] != ZERO))]
+        if row.layout is Layout.ENTRYWISE:
+            floor = ZERO if row.calculus is Calculus.LINEAR else CONSTANT
+            return [np.maximum(self._union(data), floor)] * len(eqn.outvars)
+        if row.layout is Layout.MOVES and is_known:
+            fill = int(eqn.params.get("fill_value", 0) != 0)
+            moved = index_maps.moved(eqn, [x[None] for x in data], read, fill)
+            return [narrowest(y[0]) for y in moved]
+        if row.layout is Layout.WRITES and is_known and eqn.invars[2].aval.size:
+            return [self._written(eqn, *data, index_maps.targets(eqn, read))]
+        if primitive is lax.dot_general_p:
+            return [self._union(self._product(eqn, xs, i) for i in range(2))]
+        if row.layout is Layout.RUNNING:
+            return [self._running(eqn, xs[0])]
+        if (row.layout is Layout.WINDOW or row is OPAQUE) and (inner := self._inner(eqn)):
+            given = [
+                Entries(x, None if is_inexact(a.aval) else read(a)) for x, a in zip(xs, eqn.invars)
+            ]
+            return [y.sets for y in self._run(inner[0], given)]
+        if any((x > CONSTANT).any() for x in xs):
+            self.opaque += [eqn] * (row is OPAQUE or row.form is not None)
+            self.has_traced_index |= not is_known and row.selects is Selects.PLACES
+        return self._by_batch_axes(eqn, xs)
+
+    def _by_batch_axes(self, eqn: Eqn, xs: Values) -> Values:
+        """Each entry depends on all that agree with it on the batch axes."""
+        is_linear, outs = primitive_traits(eqn).calculus is Calculus.LINEAR, []
+        is_linear &= eqn.primitive is not lax.gather_p  # which may fill in a constant
+        for var, sources in zip(eqn.outvars, batch_axes_of(eqn)):
+            terms = [np.int32(ZERO if is_linear else CONSTANT)]
+            for i, pairs in sources.items():
+                to = {a: b for b, a in pairs}
+                x = self.sets.over(xs[i], tuple(a for a in range(xs[i].ndim) if a not in to))
+                terms.append(_placed(x, to, len(shape_of(var))))
+            outs.append(self._union(terms))
+        return outs
+
+    def _written(self, eqn: Eqn, x: Value, updates: Value, to: index_maps.IndexMap) -> np.ndarray:
+        shape, (coordinates, valid) = eqn.outvars[0].aval.shape, to
+        varies = lambda array, b: np.ndim(array) and np.shape(array)[b - updates.ndim] != 1
+        is_whole = lambda b: sum(bool(varies(c, b)) for c in (*coordinates, valid, updates)) == 1
+        whole = {a for a, b in batch_axes_of(eqn)[0][2] if is_whole(b)}
+        sizes = tuple(1 if a in whole else n for a, n in enumerate(shape))
+        flat = index_maps.raveled(coordinates, sizes)
+        flat, valid, updates = np.broadcast_arrays(flat, valid, updates)
+        found = self.sets.by_group(flat[valid], updates[valid], math.prod(sizes)).reshape(sizes)
+        if eqn.primitive is lax.scatter_p and eqn.params["update_jaxpr"] is None:
+            x = x * (np.bincount(flat[valid], minlength=found.size) == 0).reshape(sizes)
+        return self.sets.union(x, found)
+
+    def _product(self, eqn: Eqn, xs: Values, i: int) -> np.ndarray:
+        """What the i-th factor brings to a matrix product."""
+        rank, factors, lifted = eqn.outvars[0].aval.ndim, factors_of(eqn), []
+        for k, (paired, free, summed) in enumerate(factors):
+            start = rank - len(free) if k else len(paired)
+            to = [*enumerate(paired), *enumerate(free, start), *enumerate(summed, rank)]
+            lifted.append(_placed(xs[k], {a: b for b, a in to}, rank + len(summed)))
+        x, meets, axes = lifted[i], narrowest(lifted[1 - i] != ZERO), range(rank, lifted[0].ndim)
+        is_long = math.prod(np.broadcast_shapes(x.shape, meets.shape)) > _MOST_TERMS
+        if x.max() <= CONSTANT and lifted[1 - i].min() > CONSTANT:  # it adds nothing to the other
+            return np.int32(ZERO)
+        if is_long and all(n == 1 for n in meets.shape[: len(factors[0].paired)]):
+            return self._by_nonzeros(x, meets, rank)
+        meets = meets.any(tuple(a for a in axes if is_long or x.shape[a] == 1), keepdims=True)
+        found = self.sets.over(x * meets, tuple(axes))
+        return found.reshape(found.shape[:rank])
+
+    def _by_nonzeros(self, x: np.ndarray, meets: np.ndarray, rank: int) -> np.ndarray:
+        """The same, in time that follows the other factor's nonzeros if those are few."""
+        shape = np.broadcast_shapes(x.shape, meets.shape)
+        own = [a for a in range(rank) if x.shape[a] != 1]
+        if np.count_nonzero(meets) * math.prod(shape[a] for a in own) > 4 * _MOST_TERMS:
+            found = self.sets.over(x, tuple(range(rank, x.ndim)))
+            return found.reshape(found.shape[:rank])
+        x = self.sets.over(x, tuple(a for a in range(rank, x.ndim) if meets.shape[a] == 1))
+        at, grid = (
+            [c.reshape(-1, *[1] * x.ndim) for c in np.nonzero(meets)],
+            index_maps.grid(x.shape),
+        )
+        at = [grid[a] if a in own else c for a, c in enumerate(at)]
+        numbers = x[*(c if n != 1 else 0 for c, n in zip(at, x.shape))]
+        groups, numbers = np.broadcast_arrays(index_maps.raveled(at[:rank], shape[:rank]), numbers)
+        found = self.sets.by_group(groups.ravel(), numbers.ravel(), math.prod(shape[:rank]))
+        return narrowest(found.reshape(shape[:rank]))
+
+    def _running(self, eqn: Eqn, x: np.ndarray) -> np.ndarray:
+        turn = -1 if eqn.params["reverse"] else 1
+        x, gap = np.moveaxis(x, eqn.params["axis"], 0)[::turn].copy(), 1
+        while gap < len(x):
+            x[gap:], gap = self.sets.union(x[gap:], x[:-gap]), 2 * gap
+        return np.moveaxis(x[::turn], 0, eqn.params["axis"])
+
+    def _control(self, eqn: Eqn, xs: list[Entries]) -> list[Entries]:
+        inner, form = self._inner(eqn), bodies.form_of(eqn)
+        if form is Form.COND:
+            taken = (
+                inner if xs[0].known is None else [inner[np.clip(xs[0].known, 0, len(inner) - 1)]]
+            )
+            outs = zip(*(self._run(body, xs[1:]) for body in taken))
+            return [
+                ys[0] if len(ys) == 1 else Entries(self._union(y.sets for y in ys)) for ys in outs
+            ]
+        outer = self._limit
+        self._limit = min(outer, self._steps + _MOST_STEPS)
+        try:
+            return (
+                self._scan(eqn, xs, *inner) if form is Form.SCAN else self._while(eqn, xs, *inner)
+            )
+        except _TooLong:
+            if self._steps > outer:
+                raise
+            self.opaque += [eqn] * any((x.sets > CONSTANT).any() for x in xs)
+            return list(map(Entries, self._by_batch_axes(eqn, [x.sets for x in xs])))
+        finally:
+            self._limit = outer
+
+    def _scan(self, eqn: Eqn, xs: list[Entries], step: Jaxpr) -> list[Entries]:
+        """Step by step, but a step that is given what the last one was given does not run again."""
+        fixed, carry, sequences = bodies.loop_parts(eqn, xs)
+        length, turn = eqn.params["length"], -1 if eqn.params["reverse"] else 1
+        if not _indexes_by_step(step, fixed, carry, sequences):
+            carry, sequences = ([Entries(x.sets) for x in some] for some in (carry, sequences))
+        item = lambda x, k: None if x is None else x[k if len(x) > 1 else 0]
+        is_steady = all(len(x) == 1 for pair in sequences for x in pair if x is not None)
+        given, outs, stacked = None, list[Entries](), list[list[Entries]]()
+        for k in range(length)[::turn]:
+            new = [*carry, *(Entries(narrowest(item(x, k)), item(y, k)) for x, y in sequences)]
+            if given is None or not _are_equal(new, given):
+                given, outs = new, self._run(step, fixed + new)
+            elif is_steady:
+                break
+            carry = [y if x.known is not None else Entries(y.sets) for x, y in zip(carry, outs)]
+            stacked.append(outs[len(carry) :])
+        if not length:
+            return [*carry, *[Entries(_ANY)] * (len(eqn.outvars) - len(carry))]
+
+        def stack(ys: Sequence[Value]) -> Value:
+            if any(y is None for y in ys):
+                return None
+            found = narrowest(np.stack(np.broadcast_arrays(*ys)))
+            rest = np.minimum(np.arange(length), len(ys) - 1)[::turn]
+            return found if len(found) == 1 else found[rest]
+
+        return carry + [Entries(*map(stack, zip(*ys))) for ys in zip(*stacked)]
+
+    def _while(self, eqn: Eqn, xs: list[Entries], step: Jaxpr, test: Jaxpr) -> list[Entries]:
+        fixed, carry, tested = bodies.loop_parts(eqn, xs)
+        while (going := self._run(test, tested + carry)[0].known) is not None and going.all():
+            before, carry = carry, self._run(step, fixed + carry)
+            if _are_equal([x[:1] for x in before], [x[:1] for x in carry]):
+                break
+        if going is not None and not going.any():
+            return carry
+        for _ in range(_MOST_ROUNDS):
+            before = [Entries(x.sets) for x in carry]
+            outs = self._run(step, fixed + before)
+            carry = [Entries(self.sets.union(x.sets, y.sets)) for x, y in zip(before, outs)]
+            if _are_equal(before, carry):
+                return carry
+        raise _TooLong
+
+
+def _opened(jaxpr: Jaxpr) -> Jaxpr:
+    return jaxprs.dce(walker.splice(jaxpr, lambda e: bodies.form_of(e) in _OPENED), effects=False)
+
+
+def _placed(x: np.ndarray, to: dict[int, int], rank: int) -> np.ndarray:
+    """With its axes at these places. Any others have size 1."""
+    sizes = {b: x.shape[a] for a, b in to.items()}
+    x = np.moveaxis(x, sorted(to, key=to.__getitem__), sorted(to))
+    return x.reshape([sizes.get(b, 1) for b in range(rank)])
+
+
+def _are_equal(xs: Sequence[Sequence[Value]], ys: Sequence[Sequence[Value]]) -> bool:
+    pairs = zip(itertools.chain(*xs), itertools.chain(*ys))
+    return all(a is b or (a is not None and b is not None and np.all(a == b)) for a, b in pairs)
+
+
+def _indexes_by_step(step: Jaxpr, fixed: Values, carry: Values, sequences: Values) -> bool:
+    """Whether a scan's counters and known sequences decide an index, a branch or a result."""
+    each = [x.known for x in (*fixed, *carry, *sequences)]
+    more, fewer = (
+        Constants(step, xs) for xs in (each, each[: len(fixed)] + [None] * (len(each) - len(fixed)))
+    )
+    is_asked = lambda e: bodies.form_of(e) or primitive_traits(e).selects is Selects.PLACES
+    asked = [x for eqn in step.eqns if is_asked(eqn) for x in eqn.invars]
+    return any(x in more and x not in fewer for x in (*asked, *step.outvars[len(carry) :]))

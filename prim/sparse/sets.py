@@ -1,0 +1,118 @@
+"""Sets of inputs, each stored once. An array of their numbers says what each entry depends on."""
+
+import numpy as np
+
+from prim.graph.index_maps import narrowest
+from prim.sparse import limits
+
+# The numbers of two empty sets: of an entry that is always 0, and of any other constant.
+ZERO, CONSTANT = 0, 1
+
+
+def _sorted_once(keys: np.ndarray) -> np.ndarray:
+    keys = np.sort(keys)
+    return keys[np.diff(keys, prepend=-1) != 0]
+
+
+def _runs(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each run of equal keys starts, and its length."""
+    starts = np.flatnonzero(np.diff(keys, prepend=-1))
+    return starts, np.diff(starts, append=len(keys))
+
+
+def _written(array: np.ndarray, start: int, new: np.ndarray) -> np.ndarray:
+    if start + len(new) > len(array):
+        array = np.concatenate(
+            [array[:start], np.empty((start + 2 * len(new), *new.shape[1:]), array.dtype)]
+        )
+    array[start : start + len(new)] = new
+    return array
+
+
+class Sets:
+    """Input i alone is set number i + 2.
+
+    A set is known by its hash: the sum of 128 random bits for each of its inputs.
+    """
+
+    def __init__(self, inputs: int) -> None:
+        self.inputs, self.largest, self._count, self._full = inputs, 1, inputs + 2, -1
+        self._members = np.arange(inputs, dtype=np.int32)
+        self._ends = np.r_[0, 0, np.arange(inputs + 1)]  # set k ends where set k + 1 starts
+        self._hashes = np.random.default_rng(0).integers(0, 2**64, (inputs + 2, 2), np.uint64)
+        self._numbers: dict[bytes, int] = {}
+
+    def sizes(self, numbers: np.ndarray) -> np.ndarray:
+        return self._ends[numbers + 1] - self._ends[numbers]
+
+    def members(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each member of each set in a vector: the set's place there, and that input."""
+        sizes = self.sizes(numbers)
+        if (total := int(sizes.sum())) > limits.LARGEST // 4:
+            raise limits.TooFull(total)
+        places = np.repeat(np.arange(len(numbers)), sizes)
+        offsets = self._ends[numbers] - (np.cumsum(sizes) - sizes)
+        return places, self._members[offsets[places] + np.arange(total)]
+
+    def union(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """Entry by entry, of arrays that broadcast."""
+        found = np.maximum(a, b)
+        if (differ := (a != b) & (np.minimum(a, b) > CONSTANT)).any():
+            found, count = np.array(found), np.count_nonzero(differ)
+            pairs = [np.broadcast_to(x, found.shape)[differ] for x in (a, b)]
+            found[differ] = self.by_group(
+                np.tile(np.arange(count), 2), np.concatenate(pairs), count
+            )
+        return narrowest(np.asarray(found))
+
+    def over(self, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+        """The union along some axes, which keep size 1."""
+        if not (axes := tuple(axis for axis in axes if x.shape[axis] != 1)):
+            return x
+        found = x.max(axes, keepdims=True, initial=ZERO)
+        if not ((x > CONSTANT) & (x != found)).any():
+            return narrowest(found)
+        groups = np.broadcast_to(np.arange(found.size).reshape(found.shape), x.shape)
+        return narrowest(self.by_group(groups.ravel(), x.ravel(), found.size).reshape(found.shape))
+
+    def by_group(self, groups: np.ndarray, numbers: np.ndarray, count: int) -> np.ndarray:
+        """The union of the sets in each of `count` groups."""
+        found, is_set = np.zeros(count, np.int32), numbers > CONSTANT
+        found[groups[numbers == CONSTANT]] = CONSTANT
+        keys = _sorted_once(groups[is_set].astype(np.int64) << 32 | numbers[is_set])
+        groups, numbers = keys >> 32, keys & 2**32 - 1
+        found[groups] = numbers
+        found[groups[numbers == self._full]] = self._full
+        starts, lengths = _runs(groups)
+        if not (is_open := (lengths > 1) & (found[groups[starts]] != self._full)).any():
+            return found
+        # Equal sums of hashes are of the same inputs, however those were shared out among sets.
+        sums = np.add.reduceat(self._hashes[numbers], starts)[is_open].view("V16").ravel().tolist()
+        runs = zip(sums, np.flatnonzero(is_open).tolist())
+        if new := {key: run for key, run in runs if key not in self._numbers}:
+            order = np.full(len(starts), -1)
+            order[list(new.values())] = np.arange(len(new))
+            is_new = (order := np.repeat(order, lengths)) >= 0
+            self._numbers.update(zip(new, self._united(order[is_new], numbers[is_new])))
+        found[groups[starts[is_open]]] = list(map(self._numbers.__getitem__, sums))
+        return found
+
+    def _united(self, groups: np.ndarray, numbers: np.ndarray) -> list[int]:
+        places, members = self.members(numbers)
+        keys = _sorted_once(groups[places] << 32 | members)
+        (starts, sizes), members = _runs(keys >> 32), keys & 2**32 - 1
+        hashes = np.add.reduceat(self._hashes[members + 2], starts)
+        first, found, is_new = self._count, list[int](), np.zeros(len(sizes), bool)
+        for k, key in enumerate(hashes.view("V16").ravel().tolist()):
+            found.append(self._numbers.setdefault(key, self._count))
+            if found[-1] == self._count:
+                is_new[k], self._count = True, self._count + 1
+        end = self._ends[first]
+        self._members = _written(self._members, end, members[np.repeat(is_new, sizes)])
+        self._ends = _written(self._ends, first + 1, end + np.cumsum(sizes[is_new]))
+        self._hashes = _written(self._hashes, first, hashes[is_new])
+        self.largest = max(self.largest, int(sizes.max()))
+        self._full = found[sizes.argmax()] if sizes.max() == self.inputs else self._full
+        if self._ends[self._count] > limits.LARGEST // 2:
+            raise limits.TooFull(int(self._ends[self._count]))
+        return found

@@ -1,0 +1,74 @@
+"""A convolution or a pooling as one slice for each offset in its window."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from prim.graph.traits import Layout, primitive_traits
+from prim.graph.types import Array, Eqn, Jaxpr, Value, Values
+from prim.graph.values import add_all
+
+_POOLINGS = {
+    lax.reduce_window_sum_p: (0, lax.add),
+    lax.reduce_window_max_p: (-np.inf, lambda a, b: jnp.where((a >= b) | (a != a), a, b)),
+    lax.reduce_window_min_p: (np.inf, lambda a, b: jnp.where((a <= b) | (a != a), a, b)),
+}
+
+
+def is_pooling(eqn: Eqn) -> bool:
+    return eqn.primitive in _POOLINGS
+
+
+def as_slices(eqn: Eqn) -> Jaxpr | None:
+    """With a reducer of the user's own, it only depends on the same entries as the equation."""
+    if primitive_traits(eqn).layout is not Layout.WINDOW or not eqn.outvars[0].aval.size:
+        return None
+    is_convolution = eqn.primitive is lax.conv_general_dilated_p
+    if is_convolution and eqn.params["batch_group_count"] != 1:
+        return None
+    run = partial(_convolved if is_convolution else _pooled, eqn)
+    return jax.make_jaxpr(run)(*(atom.aval for atom in eqn.invars))
+
+
+def _pooled(eqn: Eqn, *xs: Array) -> Values:
+    (fill, combine), params = _POOLINGS.get(eqn.primitive, (1, jnp.maximum)), eqn.params
+    geometry = [params[k] for k in "window_strides padding base_dilation window_dilation".split()]
+    window, out = params["window_dimensions"], eqn.outvars[0].aval.shape
+    slices = lambda x: (y for _, y in _shifted(x, fill, window, geometry, out)) if x.ndim else [x]
+    terms: list[Value] = [y for x in xs for y in slices(x)]
+    return [reduce(combine, terms)] * len(eqn.outvars)
+
+
+def _shifted(
+    x: Array, fill: float, window: Sequence[int], geometry: Values, out: Sequence[int]
+) -> Iterator[tuple[tuple[int, ...], Array]]:
+    """For each offset in a window: that offset, and the entry there for each window."""
+    strides, padding, spacing, dilation = geometry
+    x = lax.pad(x, np.array(fill, x.dtype), [(*p, s - 1) for p, s in zip(padding, spacing)])
+    for offset in itertools.product(*map(range, window)):
+        starts = [k * d for k, d in zip(offset, dilation)]
+        yield (
+            offset,
+            lax.slice(
+                x, starts, [k + (n - 1) * s + 1 for k, n, s in zip(starts, out, strides)], strides
+            ),
+        )
+
+
+def _convolved(eqn: Eqn, x: Array, kernel: Array) -> Values:
+    params, aval = eqn.params, eqn.outvars[0].aval
+    (image, taps, result), groups = params["dimension_numbers"], params["feature_group_count"]
+    x, kernel, out = x.transpose(image), kernel.transpose(taps), [aval.shape[a] for a in result]
+    names = "window_strides", "padding", "lhs_dilation", "rhs_dilation"
+    geometry = [[rest, rest, *params[name]] for name, rest in zip(names, (1, (0, 0), 1, 1))]
+    terms = []
+    for offset, y in _shifted(x, 0, (1, 1, *kernel.shape[2:]), geometry, (*x.shape[:2], *out[2:])):
+        weights = kernel[:, :, *offset[2:]].reshape(groups, -1, kernel.shape[1])
+        y = y.reshape(len(y), groups, -1, *y.shape[2:])
+        terms.append(jnp.einsum("ngi...,goi->ngo...", y, weights, precision=params["precision"]))
+    return [add_all(terms).reshape(out).transpose(np.argsort(result).tolist()).astype(aval.dtype)]
