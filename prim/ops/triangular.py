@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from prim.core.op import builtin, front
 from prim.ops._arguments import common_shape
-from prim.ops._matrices import matrices
+from prim.ops._matrices import from_triangle, matrices
 from prim.ops._precision import rounded, widened
 from prim.ops.shape import concat
 
@@ -28,7 +28,9 @@ def cholesky(x: Array, upper: bool = False) -> Array:
      [1. 3.]]
     """
     a = matrices("cholesky", "x", x, square=True)
-    factor = lax.linalg.cholesky(a.mT if upper else a, symmetrize_input=False)
+    # JAX's kernel reads one triangle, but in 0.10 its derivative reads both.
+    full = from_triangle(a.mT if upper else a, lower=True)
+    factor = lax.linalg.cholesky(full, symmetrize_input=False)
     return rounded(factor.mT if upper else factor, x)
 
 
