@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from composite_rules._kinds import Cotangent, decomposed_rules, total
+from prim.ops._matrices import product
 from prim.ops.factorizations import (
     Factors,
     _cofactors,
@@ -18,7 +19,6 @@ from prim.ops.factorizations import (
     slogdet,
     solve,
 )
-from prim.ops.linalg import matmul
 
 
 @_solve.grad
@@ -27,12 +27,12 @@ def _solve_grad(
 ) -> tuple[Array, Array]:
     y_grad = _solve(x, factors, out_grad, not transposed)
     rows, columns = (out, -y_grad) if transposed else (-y_grad, out)
-    return matmul(rows, columns, transpose_y=True), y_grad
+    return product(rows, columns.mT), y_grad
 
 
 @_inverse.grad
 def _inverse_grad(out: Array, out_grad: Array) -> Array:
-    return -matmul(out.mT, matmul(out_grad, out, transpose_y=True))
+    return -product(out.mT, product(out_grad, out.mT))
 
 
 @_sign_and_log.grad

@@ -5,6 +5,7 @@ inner product. A double-grad rule's `grad_x_grad` is a tangent of x: the rule gi
 that image's gradient in the factors.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -55,7 +56,8 @@ def _part_read(x: Array, upper: bool, unitriangular: bool) -> Array:
 
 def _matrix_grad(x: Array, y_grad: Array, z: Array, upper: bool, turn: bool, unit: bool) -> Array:
     rows, columns = (z, y_grad) if turn else (y_grad, z)
-    outer = _product_summed_to(x.shape, rows, columns, False, True).reshape(x.shape)
+    with jax.default_matmul_precision("highest"):
+        outer = _product_summed_to(x.shape, rows, columns, False, True).reshape(x.shape)
     return _part_read(-outer, upper, unit)
 
 

@@ -29,6 +29,9 @@ from prim.graph.traits import Calculus, Singular
 from prim.graph.types import Eqn, Jaxpr, Mask, Value, Values
 from prim.graph.values import add_all, compact, masked, present, selected, spread
 
+# In full precision, as in JAX's own rules for matrices.
+_matmul: Callable[[Value, Value], Value] = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
 
 def has_pole(eqn: Eqn) -> bool:
     """Whether it is singular at 0. Then its recurrence, which divides once for each order, stays
@@ -247,8 +250,8 @@ class Node:
         pairs = lambda: [(a, b) for a, b in zip(e[1:], q[::-1]) if a is not None and b is not None]
         trace = lambda a, b: None if b is None else jnp.sum(a.mT * b, (-2, -1))
         while len(e) <= min(k, self.goal - 1):  # the last order needs only the traces of these
-            known, j = add_all(-(a @ b) for a, b in pairs()), len(e)
-            e.append(None if x[j] is None else x[j] @ self._inverse)
+            known, j = add_all(-_matmul(a, b) for a, b in pairs()), len(e)
+            e.append(None if x[j] is None else _matmul(x[j], self._inverse))
             q.append(add_all([scaled(e[-1], j), known]))
         if len(q) == k:
             size, last = x[0].shape[-1], q[-1]

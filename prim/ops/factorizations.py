@@ -11,13 +11,12 @@ from jax import Array, lax
 
 from prim.core.op import builtin
 from prim.ops._arguments import common_shape
+from prim.ops._matrices import product
 from prim.ops._precision import inexact, summable
 
 __all__ = ["det", "slogdet", "solve"]
 
 Factors = tuple[Array, Array, Array]  # L and U in one matrix, the row swaps, the row order
-
-_product = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def _square(name: str, x: Array) -> Array:
@@ -169,7 +168,7 @@ def _adjugate_series(steps: Sequence[Array], identity: Array) -> Array:
     for size in range(1, len(steps) + 1):
         for chosen in itertools.combinations(range(len(steps)), size):
             without = lambda i, chosen=chosen: series[tuple(j for j in chosen if j != i)]
-            terms = [_product(steps[i], without(i)) if size > 1 else steps[i] for i in chosen]
+            terms = [product(steps[i], without(i)) if size > 1 else steps[i] for i in chosen]
             trace = jnp.sum(terms[0] * identity, (-2, -1), keepdims=True)
             series[chosen] = trace * identity - sum(terms[1:], terms[0])
     return series[tuple(range(len(steps)))]
@@ -199,7 +198,7 @@ def _singular_cofactors(x: Array, directions: Sequence[Array]) -> Array:
     u, values, vh = jnp.linalg.svd(x, full_matrices=False)
     # LU's pivots give the determinants of u and vh, which have size 1.
     phase = jnp.prod(jnp.stack([_sign_and_log(q, _factorize(q))[0] for q in (u, vh)]))
-    turned = [_product(_product(u.conj().T, v), vh.conj().T) for v in directions]
+    turned = [product(u.conj().T, v, vh.conj().T) for v in directions]
     level = values[n - m - 1] if m < n else jnp.ones_like(values[0])
     unit = jnp.where(level == 0, 1, level)
     large, small = values[: n - m], values[n - m :] if m < n else jnp.zeros_like(values)
@@ -214,7 +213,7 @@ def _singular_cofactors(x: Array, directions: Sequence[Array]) -> Array:
 
     corners = jnp.array(list(itertools.product((1, -1), repeat=m)), values.dtype)
     total, _ = lax.scan(add_corner, jnp.zeros_like(x), corners)
-    adjugate = _product(_product(vh.conj().T, total), u.conj().T)
+    adjugate = product(vh.conj().T, total, u.conj().T)
     size = _long_product(jnp.concatenate([large.astype(x.dtype), rows[:, 0], columns]))
     return phase * size * adjugate.T / rows / columns
 
@@ -259,7 +258,7 @@ def _cofactors(x: Array, factors: Factors, directions: tuple[Array, ...]) -> Arr
     safe = regular & jnp.isfinite(largest(inverse)) & (loss < float(info.eps) ** -0.375)
     adjugate = jnp.where(safe[..., None, None], inverse, 0)
     if directions:
-        steps = [_product(adjugate, v) for v in directions]
-        adjugate = _product(_adjugate_series(steps, identity), adjugate)
+        steps = [product(adjugate, v) for v in directions]
+        adjugate = product(_adjugate_series(steps, identity), adjugate)
     result = value[..., None, None] * adjugate.mT
     return _mended(result, ~safe & jnp.all(jnp.isfinite(x), (-2, -1)), x, directions)
