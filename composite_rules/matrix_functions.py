@@ -3,7 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
-from composite_rules._kinds import Cotangent, decomposed_rules
+from composite_rules._kinds import Cotangent, decomposed_rules, through
+from composite_rules.spectral import _gaps, _real_diagonal
+from composite_rules.triangular import _conjugates
+from prim.graph.values import add_all
 from prim.ops._divided import Table, table_of
 from prim.ops._matrices import adjoint, hermitian_part, product
 from prim.ops._scalar import Parameters, Scalar, along, derivative
@@ -11,9 +14,11 @@ from prim.ops.factorizations import solve
 from prim.ops.matrix_functions import (
     Basis,
     Directions,
+    _eigenframe,
     _frechet,
     _isometry,
     _sensitivity,
+    _singular_frame,
     _spin,
     _trace,
     polar,
@@ -89,6 +94,42 @@ def _trace_grad(
         out_grad.astype(a_grad.dtype) * a_grad,
         _sensitivities(f, a, basis, parameters, (weight,), len(parameters)),
     )
+
+
+@_eigenframe.grad
+def _eigenframe_grad(
+    apart: Array, out: tuple[Array, Array], out_grad: tuple[Cotangent, Cotangent]
+) -> Array:
+    """With `e = v.H @ da @ v`, v turns by `k = e / gaps` where apart, and `db = e + b @ k - k @ b`.
+
+    There b's diagonal cancels e exactly, so neither is computed.
+    """
+    (v, b), (g_v, g_b) = out, _conjugates(out_grad)
+    rest = jnp.where(jnp.eye(len(b), dtype=bool), 0, b)
+    by_v = through(lambda g: product(adjoint(v), g), g_v)
+    by_b = through(lambda g: product(rest, g) - product(g, rest), g_b)
+    turning = add_all([by_v, by_b]) / jnp.where(apart, _gaps(_real_diagonal(b)), 1)
+    e_grad = jnp.where(apart, turning, 0 if g_b is None else g_b)
+    return product(v, hermitian_part(e_grad), adjoint(v)).conj()
+
+
+@_singular_frame.grad
+def _singular_frame_grad(
+    basis: Basis, out: tuple[Array, Array, Array], out_grad: tuple[Cotangent, ...]
+) -> Array:
+    """The Hermitian part of `u.H @ da @ v` moves b, and the rest spins u and v against each other.
+
+    A tall u also tilts out of its span.
+    """
+    (u, b, v), (g_u, g_b, g_v) = out, _conjugates(out_grad)
+    eye = jnp.broadcast_to(jnp.eye(b.shape[-1], dtype=b.dtype), b.shape)
+    left = through(lambda g: product(adjoint(u), g), g_u)
+    against = add_all([left, through(lambda g: -product(adjoint(v), g), g_v)])
+    spin = through(lambda c: _spin(b, (basis[0], eye), c) / 2, against)
+    moved = product(u, add_all([through(hermitian_part, g_b), spin]))
+    if left is not None and u.shape[-2] > u.shape[-1]:
+        moved += solve(b, g_u - product(u, left), left=False)
+    return product(moved, adjoint(v)).conj()
 
 
 @_isometry.grad

@@ -7,7 +7,14 @@ from composite_rules._kinds import Cotangent, through, total
 from composite_rules.triangular import _conjugates
 from prim.graph.types import Value
 from prim.graph.values import add_all
-from prim.ops._matrices import adjoint, from_triangle, lower_half, plus_adjoint, product
+from prim.ops._matrices import (
+    adjoint,
+    diagonal_matrix,
+    from_triangle,
+    lower_half,
+    plus_adjoint,
+    product,
+)
 from prim.ops._precision import wide
 from prim.ops.spectral import Triplets, _complement, _thin_svd, eigh, eigvalsh, svd
 
@@ -19,10 +26,6 @@ def _inverse_off_diagonal(x: Array) -> Array:
 
 def _gaps(w: Array) -> Array:
     return w[..., None, :] - w[..., :, None]
-
-
-def _diagonal_matrix(w: Array) -> Array:
-    return jnp.where(jnp.eye(w.shape[-1], dtype=bool), w[..., None, :], 0)
 
 
 def _real_diagonal(x: Array) -> Array:
@@ -40,7 +43,7 @@ def _eigh_weights(w: Array, v: Array, g_w: Value, g_v: Value) -> tuple[Value, Ar
     if g_v is None:
         return None, v * g_w[..., None, :]
     turning = _inverse_off_diagonal(_gaps(w)) * product(adjoint(v), g_v)
-    return turning, product(v, turning if g_w is None else turning + _diagonal_matrix(g_w))
+    return turning, product(v, turning if g_w is None else turning + diagonal_matrix(g_w))
 
 
 @eigh.grad
@@ -62,7 +65,7 @@ def eigh_double_grad(
     if g_v is None:
         return (None, (2 * moved * g_w[..., None, :]).conj()), tangents
     turning = _eigh_weights(w, v, g_w, g_v)[0]
-    weights = plus_adjoint(turning if g_w is None else turning + _diagonal_matrix(g_w))
+    weights = plus_adjoint(turning if g_w is None else turning + diagonal_matrix(g_w))
     pulls = (turning.conj() * spin).real
     v_grad = product(moved, weights) + product(g_v, adjoint(spin))
     return (pulls.sum(-1) - pulls.sum(-2), v_grad.conj()), tangents
@@ -108,14 +111,14 @@ def _svd_weights(factors: list[Array], cotangents: list[Value]) -> tuple[Value, 
     """The cotangents of the two turns, of `u.H @ dx @ v` and of `dx @ v`."""
     (u, s, v), (g_u, g_s, g_v) = factors, cotangents
     if g_u is None and g_v is None:
-        return None, None, _diagonal_matrix(g_s).astype(u.dtype), u * g_s[..., None, :]
+        return None, None, diagonal_matrix(g_s).astype(u.dtype), u * g_s[..., None, :]
     left: Value = through(lambda g: product(adjoint(u), g), g_u)
     right: Value = through(lambda g: product(adjoint(v), g), g_v)
     over_gaps, over_sums = _svd_divisors(s, u)
     together = over_gaps * add_all([left, right])
     against = over_sums * add_all([left, through(jnp.negative, right)])
     weights = plus_adjoint(together) + against - adjoint(against)
-    weights = weights if g_s is None else weights + _diagonal_matrix(g_s)
+    weights = weights if g_s is None else weights + diagonal_matrix(g_s)
     if g_u is None or u.shape[-2] == u.shape[-1]:
         return together, against, weights, product(u, weights)
     weights -= left / s[..., None, :]  # a tall u also tilts out of its span

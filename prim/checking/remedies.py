@@ -22,8 +22,10 @@ _SMOOTH = f"{_DISCARDED} So it does for a smooth function of a norm or a root."
 _REMEDIES = {
     Singular.REPEATED: (
         "It has repeated eigenvalues or singular values, where the vectors have no derivative.",
-        f"{_DISCARDED} So it does for a sum of a function over the eigenvalues.",
-        "use prim.spectral_map(f, a) for V f(w) V', and prim.polar(a) for U V'.",
+        f"{_DISCARDED} So it does for a symmetric sum or product of the values.",
+        "write a symmetric function of the values w as sums and products that treat each alike, "
+        "such as sum(f(w)) and prod(f(w)). Use prim.spectral_map(f, a) for V f(w) V', and "
+        "prim.polar(a) for U V'.",
     ),
     Singular.DETERMINANT: (
         "The matrix is singular.",

@@ -21,6 +21,10 @@ def hermitian_part(x: Array) -> Array:
     return x / 2 + adjoint(x) / 2
 
 
+def diagonal_matrix(w: Array) -> Array:
+    return jnp.where(jnp.eye(w.shape[-1], dtype=bool), w[..., None, :], 0)
+
+
 def from_triangle(x: Array, lower: bool) -> Array:
     """The Hermitian matrix that one triangle of x stands for."""
     is_read = jnp.tri(x.shape[-1], dtype=bool)

@@ -15,9 +15,9 @@ from jax import Array, lax
 from prim.core.op import builtin
 from prim.graph.values import add_all
 from prim.ops._divided import Table, expanded, table_of
-from prim.ops._matrices import adjoint, hermitian_part, matrices, product
+from prim.ops._matrices import adjoint, diagonal_matrix, hermitian_part, matrices, product
 from prim.ops._precision import rounded
-from prim.ops._scalar import Parameters, Scalar, along
+from prim.ops._scalar import Parameters, Scalar, along, derivative
 
 __all__ = ["polar"]
 
@@ -100,6 +100,50 @@ def _sensitivity(
 def _trace(f: Scalar, a: Array, basis: Basis, parameters: Parameters) -> Array:
     """The sum of f over the eigenvalues of one matrix."""
     return jnp.sum(f(basis[0], parameters))
+
+
+@builtin(wrt="a")
+def _eigenframe(a: Array, basis: Basis, apart: Array) -> tuple[Array, Array]:
+    """A unitary v and `b = v.H @ a @ v`, for a Hermitian a. Their values diagonalise a.
+
+    As a moves, v turns only between the pairs of eigenvalues that are marked `apart`, and b takes
+    up the rest off its diagonal. So b has a's eigenvalues, and is smooth where they repeat.
+    """
+    return basis[1], diagonal_matrix(basis[0]).astype(a.dtype)
+
+
+@builtin(wrt="a")
+def _singular_frame(a: Array, left: Array, basis: Basis) -> tuple[Array, Array, Array]:
+    """`u, b, v` with `a == u @ b @ v.H`, for a square or tall a. Their values are an SVD.
+
+    As a moves, u and v turn only so as to keep b Hermitian, with a's singular values as its
+    eigenvalues. b's first derivative divides by nothing, and the others by sums of those values.
+    """
+    return left, diagonal_matrix(basis[0]).astype(a.dtype), basis[1]
+
+
+def in_eigenframe(fs: list[tuple[Scalar, Parameters]], a: Array, basis: Basis) -> list[Array]:
+    """Each f of one Hermitian matrix, in a common basis in which its value is exactly diagonal.
+
+    Where f is far steeper between two eigenvalues than at one of them, the derivatives of a minor
+    would cancel. There the basis follows the eigenvectors, which keeps that entry at 0.
+    """
+    w, eye = basis[0], jnp.eye(len(a), dtype=a.dtype)
+    gaps, steep = jnp.abs(w[:, None] - w), jnp.zeros(a.shape, bool)
+    for f, parameters in fs:
+        y, slope = (g(w, lax.stop_gradient(parameters)) for g in (f, derivative(f)))
+        steep |= jnp.abs(y[:, None] - y) > jnp.abs(y) + 4 * gaps * jnp.abs(slope)
+    distinct = gaps > 64 * float(jnp.finfo(w.dtype).eps) * jnp.abs(w).max()
+    b = _eigenframe(a, basis, (steep | steep.T) & distinct)[1]
+    return [_frechet(f, b, (w, eye), xs, (), table_of(f, xs, w, 0)) for f, xs in fs]
+
+
+def stretch(a: Array) -> tuple[Array, Array, Array]:
+    """A Hermitian matrix whose eigenvalues are a's singular values, and its eigendecomposition."""
+    a = adjoint(a) if a.shape[-2] < a.shape[-1] else a
+    u, (s, v) = jax.tree.map(lambda x: x[..., ::-1], _singular_basis(a))
+    b = _singular_frame(a, u, (s, v))[1]
+    return b, s, jnp.broadcast_to(jnp.eye(s.shape[-1], dtype=a.dtype), b.shape)
 
 
 @builtin(wrt=())

@@ -1,133 +1,60 @@
-"""A sum of a function over a matrix's eigenvalues is the trace of that function of the matrix.
+"""A symmetric function of eigenvalues or singular values, differentiated as one of the matrix.
 
-The trace is smooth where eigenvalues repeat, though each of them has a kink there.
+That is smooth where they repeat, though each of them has a kink there. A sum of f over them is the
+trace of f of the matrix. In a sum that holds every permutation of `f(w[i]) * g(w[j])`, that term
+may be the minor `F[i, i] * G[j, j] - F[i, j] * G[j, i]` of the two matrix functions, in any basis.
 """
 
+import operator
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from prim.core.series import scaled
 from prim.graph import jaxprs, walker
 from prim.graph.batch_axes import is_entrywise
-from prim.graph.bodies import bodies_of, form_of, is_group
+from prim.graph.bodies import bodies_of, form_of, is_group, is_plain
 from prim.graph.calls import call_of
-from prim.graph.dataflow import among, is_inexact, shape_of, variables
+from prim.graph.cse import cse
+from prim.graph.dataflow import among, is_complex, shape_of
 from prim.graph.environment import Environment
-from prim.graph.equations import our_op
+from prim.graph.equations import traits_of
 from prim.graph.library import function_of
-from prim.graph.types import Array, Atom, Eqn, Jaxpr, Literal, Shape, Value, Values, Var
+from prim.graph.traits import Singular
+from prim.graph.types import Array, Eqn, Jaxpr, Literal, Value, Values, Var
+from prim.graph.values import add_all
 from prim.ops._matrices import from_triangle, hermitian_part
 from prim.ops._precision import wide
-from prim.ops._scalar import staged
-from prim.ops.matrix_functions import _trace
+from prim.ops._scalar import Parameters, Scalar, staged
+from prim.ops.factorizations import det
+from prim.ops.matrix_functions import _trace, in_eigenframe, stretch
 from prim.ops.spectral import eigh
 from prim.rewriting.straight_through import straight_through
+from prim.rewriting.symmetry import EIGENVALUE, Entry, Factors, Symmetric, Symmetries, spectrum_of
 
 Rewriter = Callable[[Jaxpr], Jaxpr]
-Placed = tuple[jaxprs.Same, Shape]  # an atom, and where its axes lie in the terms of a sum
+
+_OF_MATRICES = Singular.MATRIX, Singular.DETERMINANT, Singular.REPEATED
 
 
-class _Spectrum(NamedTuple):
-    """An array that is, entry by entry, one function of the eigenvalues of an equation."""
-
-    values: Var
-    axes: Shape  # where each axis of the eigenvalues lies in the array
-    order: Var | None = None  # the last result to put the eigenvalues in another order
-
-
-def _eigenvalues(eqn: Eqn) -> Var | None:
-    if our_op(eqn) in ("eigh", "eigvalsh"):
-        return eqn.outvars[0]
-    is_whole = eqn.primitive is lax.linalg.eigh_p and len(set(shape_of(eqn.outvars[0])[-2:])) == 1
-    return eqn.outvars[1] if is_whole else None
-
-
-def _axes(eqn: Eqn, operand: Atom) -> Shape:
-    """Where an operand's axes lie in the result of a move or an entrywise step."""
-    n = eqn.outvars[0].aval.ndim
-    if eqn.primitive is lax.transpose_p:
-        return tuple(map(eqn.params["permutation"].index, range(n)))
-    return eqn.params.get("broadcast_dimensions", tuple(range(n - operand.aval.ndim, n)))
-
-
-class _Spectra(dict[Var, _Spectrum]):
-    """Those of a jaxpr's variables that are functions of a spectrum."""
-
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self._repeats: dict[Var, set[int]] = {}  # the axes that a variable was broadcast along
-        for eqn in jaxpr.eqns:
-            if (values := _eigenvalues(eqn)) is not None:
-                self[values] = _Spectrum(values, tuple(range(values.aval.ndim)))
-            elif eqn.primitive in (lax.broadcast_in_dim_p, lax.transpose_p):
-                self._move(eqn)
-            elif eqn.primitive in (lax.rev_p, lax.sort_p) and len(eqn.invars) == 1:
-                self._reorder(eqn)
-            elif len(eqn.outvars) == 1 and eqn.invars and is_entrywise(eqn):
-                self._combine(eqn)
-
-    def _is_level(self, atom: Atom, axis: int) -> bool:
-        """Whether it is the same all along an axis, which is counted from the end."""
-        shape = shape_of(atom)
-        return (
-            len(shape) < -axis
-            or shape[axis] == 1
-            or any(axis in self._repeats.get(var, ()) for var in variables([atom]))
-        )
-
-    def _move(self, eqn: Eqn) -> None:
-        x, (out,) = eqn.invars[0], eqn.outvars
-        to, n = _axes(eqn, x), out.aval.ndim
-        varied = {b for a, b in enumerate(to) if not self._is_level(x, a - len(to))}
-        self._repeats[out] = {b - n for b in range(n) if b not in varied}
-        if any(among([x], self)):
-            moved = self[x]._replace(axes=tuple(to[a] for a in self[x].axes))
-            if out.aval.shape[moved.axes[-1]] == moved.values.aval.shape[-1]:
-                self[out] = moved
-
-    def _reorder(self, eqn: Eqn) -> None:
-        (x,), (out,) = eqn.invars, eqn.outvars
-        along = eqn.params.get("dimensions", [eqn.params.get("dimension")])
-        if any(among([x], self)) and tuple(along) == self[x].axes[-1:]:
-            self[out] = self[x]._replace(order=out)
-
-    def _combine(self, eqn: Eqn) -> None:
-        (out,), n = eqn.outvars, len(shape_of(eqn.outvars[0]))
-        is_level = lambda axis, atoms: all(self._is_level(atom, axis) for atom in atoms)
-        self._repeats[out] = {axis for axis in range(-n, 0) if is_level(axis, eqn.invars)}
-        found = {
-            self[x]._replace(axes=tuple(a + n - x.aval.ndim for a in self[x].axes))
-            for x in variables(eqn.invars)
-            if x in self
-        }
-        others = [x for x, known in zip(eqn.invars, among(eqn.invars, self)) if not known]
-        if len(found) == 1 and is_level((spectrum := found.pop()).axes[-1] - n, others):
-            self[out] = spectrum
-
-    def is_summed(self, eqn: Eqn) -> bool:
-        """Whether the equation sums one of them over all its eigenvalues."""
-        if eqn.primitive is not lax.reduce_sum_p or not all(among(eqn.invars, self)):
-            return False
-        spectrum, aval = self[eqn.invars[0]], eqn.outvars[0].aval
-        is_long = spectrum.values.aval.shape[-1] not in (0, 1)
-        return is_long and is_inexact(aval) and spectrum.axes[-1] in eqn.params["axes"]
-
-    def hides_a_sum(self, eqn: Eqn) -> bool:
-        """Whether it is a function such as `prim.mean`, a norm or a dot product of one of them."""
-        call = call_of(eqn)
-        if not any(among(eqn.invars, self)) or any(among(eqn.outvars, self)) or is_entrywise(eqn):
-            return False
-        if eqn.primitive is lax.dot_general_p:  # with every axis lined up, so that it costs no more
-            (left, right), (batch, other) = eqn.params["dimension_numbers"]
-            axes = [tuple(range(len(shape_of(x)))) for x in eqn.invars]
-            return [(*batch, *left), (*other, *right)] == axes
-        if call is None:
-            return is_group(eqn) or function_of(eqn) == "softmax"
-        is_private = call.name.startswith("_")  # its rule may know more than its body
-        return call.is_ours and not is_private and not call.holds_floats_constant()
+def _hides_a_sum(eqn: Eqn) -> bool:
+    """Whether it is a function such as `prim.add`, `prim.mean`, a norm or a dot product."""
+    if eqn.primitive is lax.dot_general_p:  # with every axis lined up, so that it costs no more
+        (left, right), (batch, other) = eqn.params["dimension_numbers"]
+        axes = [tuple(range(len(shape_of(x)))) for x in eqn.invars]
+        return [(*batch, *left), (*other, *right)] == axes
+    if traits_of(eqn).singular in _OF_MATRICES or spectrum_of(eqn):
+        return False
+    if is_entrywise(eqn):
+        return is_plain(eqn)
+    if (call := call_of(eqn)) is None:
+        return is_group(eqn) or function_of(eqn) == "softmax"
+    is_private = call.name.startswith("_")  # its rule may know more than its body
+    return call.is_ours and not is_private and not call.holds_floats_constant()
 
 
 def _spelled_out(hiding: set[Var], eqn: Eqn, xs: Values) -> Values | None:
@@ -145,110 +72,125 @@ def _spelled_out(hiding: set[Var], eqn: Eqn, xs: Values) -> Values | None:
     return walker.walk(bodies_of(eqn)[0], xs, unshifted)
 
 
-def _on_scalars(eqn: Eqn, xs: Values) -> Values:
+def _on_scalars(eqn: Eqn, xs: Values) -> Value:
     """An entrywise equation for one entry. A call is for one shape, of which XLA keeps an entry."""
-    if eqn.primitive in (lax.broadcast_in_dim_p, lax.transpose_p, lax.rev_p, lax.sort_p):
-        return xs[:1]
     if form_of(eqn) is None:
-        return jaxprs.bind(eqn, xs)
+        return jaxprs.bind(eqn, xs)[0]
     (out,) = jaxprs.bind(eqn, [jnp.broadcast_to(x, shape_of(a)) for x, a in zip(xs, eqn.invars)])
-    return [out[(0,) * out.ndim]]
+    return out[(0,) * out.ndim]
 
 
-def _placed(x: Value, axes: Sequence[int], ndim: int) -> Array:
-    """x with its axes at these places among `ndim`."""
-    return jnp.moveaxis(jnp.expand_dims(x, range(len(axes), ndim)), range(len(axes)), axes)
+def _decomposed(eqn: Eqn, around: Environment) -> Sequence[Array]:
+    """A Hermitian matrix with the equation's spectrum, its eigenvalues and its eigenvectors."""
+    x, call = around.read(eqn.invars[0]), call_of(eqn)
+    if eqn.primitive is lax.linalg.eigh_p:
+        vectors, values = jaxprs.bind(eqn, [lax.stop_gradient(x)])
+        return hermitian_part(x), values, vectors
+    if call and (triangle := call.attributes().get("UPLO")):
+        return from_triangle(wide(x), triangle == "L"), *eigh(lax.stop_gradient(wide(x)), triangle)
+    return stretch(wide(x))
 
 
-def _frozen(eqn: Eqn, spectra: _Spectra, around: Environment) -> Values:
-    """Its results again, from a constant matrix, so that nothing differentiates the eigenvalues."""
-    known: dict[Var, Value] = {}
-
-    def read(atom: Atom) -> Value:
-        if not any(among([atom], spectra)):
-            return lax.stop_gradient(around.read(atom))
-        if atom not in known:
-            producer: Eqn = around.producer(atom)  # type: ignore[assignment]
-            known.update(
-                zip(producer.outvars, jaxprs.bind(producer, list(map(read, producer.invars))))
-            )
-        return known[atom]
-
-    return jaxprs.bind(eqn, list(map(read, eqn.invars)))
+def _placed(x: Value, entry: Entry, ndim: int, core: int = 0) -> Array:
+    """x at the entry, with its axes where they lie among the result's `ndim`, then `core` more."""
+    x = jnp.asarray(x)[tuple(c if isinstance(c, int) else slice(None) for c in entry.at)]
+    axes = [*(int(c) for c in entry.at if isinstance(c, str)), *range(ndim, ndim + core)]
+    return jnp.moveaxis(jnp.expand_dims(x, range(x.ndim, ndim + core)), range(x.ndim), axes)
 
 
-def _decomposed(eqn: Eqn, around: Environment) -> tuple[Array, Array, Array]:
-    """The Hermitian matrix that the equation reads, its eigenvalues and its eigenvectors."""
-    (x,) = around.operands(eqn)
-    if call := call_of(eqn):
-        triangle = call.attributes()["UPLO"]
-        values, vectors = eigh(lax.stop_gradient(wide(x)), triangle)
-        return from_triangle(wide(x), triangle == "L"), values, vectors
-    vectors, values = jaxprs.bind(eqn, [lax.stop_gradient(x)])
-    return hermitian_part(x), values, vectors
+def _product(steps: Values, known: dict[int, Value], factors: Factors) -> Value:
+    def read(number: int) -> Value:
+        if number not in known:
+            eqn, operands = steps[number]
+            known[number] = _on_scalars(eqn, list(map(read, operands)))
+        return known[number]
+
+    def powers(sign: int) -> Value:
+        chosen = [(wide(read(number)), sign * k) for number, k in factors if sign * k > 0]
+        return reduce(operator.mul, [y if k == 1 else y**k for y, k in chosen]) if chosen else 1.0
+
+    return powers(1) if all(k > 0 for _, k in factors) else powers(1) / powers(-1)
 
 
-def _as_trace(total: Eqn, spectra: _Spectra, around: Environment, rewrite: Rewriter) -> Array:
-    """The sum, from one scalar function whose parameters are the operands that it takes in."""
-    (terms,), ndim = total.invars, total.invars[0].aval.ndim
-    values, (*batch, axis), _ = spectra[terms]
-    steps: dict[Placed, tuple[Eqn, list[Placed | Literal]]] = {}
-    parameters: dict[Placed, Array] = {}
+def _of_one_matrix(
+    found: Symmetric, steps: Values, rewrite: Rewriter, known: dict[int, Value], *matrix: Array
+) -> Array:
+    """`known` holds the parameters."""
+    (a, w, v), dtype = matrix, found.spectrum.atom.aval.dtype
 
-    def visit(atom: Atom, axes: Shape) -> Placed | Literal:
-        if isinstance(atom, Literal) and not atom.aval.ndim:
-            return atom
-        key = jaxprs.Same(atom), axes
-        if not any(among([atom], spectra)):
-            parameters[key] = jnp.take(_placed(around.read(atom), axes, ndim), 0, axis)
-        elif atom is not values and key not in steps:
-            eqn: Eqn = around.producer(atom)  # type: ignore[assignment]
-            steps[key] = eqn, [visit(x, tuple(axes[b] for b in _axes(eqn, x))) for x in eqn.invars]
-        return key
+    def scalar(*terms: tuple[int, Factors]) -> tuple[Scalar, Parameters]:
+        def f(x: Array) -> Array:
+            product = partial(_product, steps, known | {EIGENVALUE: x.astype(dtype)})
+            return wide(add_all(scaled(product(factors), times) for times, factors in terms))
 
-    def f(x: Array, *xs: Array) -> Values:
-        known = dict(zip(parameters, xs))
-        read = lambda key: key.val if isinstance(key, Literal) else known.get(key, x.astype(dtype))
-        for key, (eqn, operands) in steps.items():
-            (known[key],) = _on_scalars(eqn, list(map(read, operands)))
-        return [wide(read(last))]
+        better = rewrite(jax.make_jaxpr(f)(aval := jax.typeof(w).update(shape=())))
+        return staged(lambda x: jaxprs.evaluate(better, [x])[0], aval)
 
-    last, dtype = visit(terms, tuple(range(ndim))), values.aval.dtype
-    a, w, v = _decomposed(around.producer(values), around)  # type: ignore[arg-type]
-    avals = [jax.typeof(x).update(shape=()) for x in (w, *parameters.values())]
-    better = rewrite(jax.make_jaxpr(f)(*avals))
-    scalar, constants = staged(lambda *xs: jaxprs.evaluate(better, xs)[0], *avals)
-    trace = jnp.vectorize(
-        lambda a, w, v, *xs: _trace(scalar, a, (w, v), (*xs, *constants)),
-        signature="(n,n),(n),(n,n)" + ",()" * len(parameters) + "->()",
-    )
-    others = [b - (b > axis) for b in batch]
-    lined_up = lambda x, k: _placed(x, [*others, *range(ndim - 1, ndim - 1 + k)], ndim - 1 + k)
-    traces = trace(lined_up(a, 2), lined_up(w, 1), lined_up(v, 2), *parameters.values())
-    shape = [1 if b == axis else n for b, n in enumerate(terms.aval.shape)]
-    return jnp.broadcast_to(jnp.expand_dims(traces, axis), shape).sum(total.params["axes"])
+    singles = [(times, c + fs[0]) for times, c, fs in found.orbits if len(fs) == 1]
+    kinds = sorted({f for *_, fs in found.orbits if len(fs) > 1 for f in fs})
+    terms = []
+    if singles:
+        f, parameters = scalar(*singles)
+        terms.append(_trace(f, a, (w, v), parameters))
+    if kinds:
+        matrices = jnp.stack(in_eigenframe([scalar((1, f)) for f in kinds], a, (w, v)))
+    for (times, coefficient, fs), monomials in found.orbits.items():
+        if len(fs) != 1:
+            rows, at = np.array([*map(kinds.index, fs)])[:, None], np.array(monomials)
+            minors = det(matrices[rows, at[:, :, None], at[:, None]]).sum() if fs else 1.0
+            terms.append(scaled(_product(steps, dict(known), coefficient) * minors, times))
+    return add_all(terms)
+
+
+def _of_the_matrix(eqn: Eqn, found: Symmetries, around: Environment, rewrite: Rewriter) -> Array:
+    """A symmetric result, computed from the matrix."""
+    symmetric, (out,) = found[eqn.outvars[0]], eqn.outvars
+    shape = list(shape_of(out if symmetric.axis is None else eqn.invars[0]))
+    leaves = found.parameters(symmetric)
+    known = {i: x.val for i, (x, _) in leaves.items() if isinstance(x, Literal) and not x.aval.ndim}
+    arrays = {
+        i: _placed(around.read(x.atom), x, len(shape)) for i, x in leaves.items() if i not in known
+    }
+
+    def each(a: Array, w: Array, v: Array, *xs: Array) -> Array:
+        parameters = known | dict(zip(arrays, xs))
+        total = _of_one_matrix(symmetric, found.steps, rewrite, parameters, a, w, v)
+        return total if is_complex(out.aval) else total.real
+
+    matrix = _decomposed(found.producers[symmetric.spectrum.atom], around)
+    matrix = [_placed(x, symmetric.spectrum, len(shape), k) for x, k in zip(matrix, (2, 1, 2))]
+    signature = "(n,n),(n),(n,n)" + ",()" * len(arrays) + "->()"
+    totals = jnp.vectorize(each, signature=signature)(*matrix, *arrays.values())
+    if symmetric.axis is None:
+        return jnp.broadcast_to(totals, shape)
+    shape[symmetric.axis] = 1
+    return jaxprs.bind(eqn, [jnp.broadcast_to(totals, shape)])[0]
 
 
 def with_traces(jaxpr: Jaxpr, rewrite: Rewriter) -> Jaxpr:
-    """The jaxpr with each such sum differentiated as a trace. `rewrite` improves the function."""
-    if all(_eigenvalues(eqn) is None for eqn in jaxpr.eqns):
+    """The jaxpr with each such result differentiated so. `rewrite` improves the functions."""
+    if not any(map(spectrum_of, jaxpr.eqns)):
         return jaxpr
-    opened, spectra = jaxpr, _Spectra(jaxpr)
-    while hiding := {eqn.outvars[0] for eqn in opened.eqns if spectra.hides_a_sum(eqn)}:
+    found = Symmetries(opened := cse(jaxpr))
+    is_hiding = lambda eqn: any(among(eqn.invars, found.derived)) and _hides_a_sum(eqn)
+    while hiding := {var for eqn in filter(is_hiding, opened.eqns) for var in eqn.outvars}:
         spell = partial(walker.walk, opened, handler=partial(_spelled_out, hiding))
-        opened = jax.make_jaxpr(spell)(opened.in_avals)
-        spectra = _Spectra(opened)
-    if not any(map(spectra.is_summed, opened.eqns)):
+        found = Symmetries(opened := cse(jax.make_jaxpr(spell)(opened.in_avals)))
+    if not found:
         return jaxpr
 
     def run(*args: Value) -> Values:
         around = Environment(opened, args)
+        frozen: dict[Var, Value] = {}  # from a constant matrix, so nothing differentiates them
+        read = lambda x: frozen[x] if any(among([x], frozen)) else lax.stop_gradient(around.read(x))
 
         def replace(eqn: Eqn, xs: Values) -> Values:
-            if not spectra.is_summed(eqn):
-                return jaxprs.bind(eqn, xs)
-            (value,) = _frozen(eqn, spectra, around)
-            return [straight_through(_as_trace(eqn, spectra, around, rewrite), value)]
+            if any(among(eqn.outvars, found)):
+                (value,) = jaxprs.bind(eqn, list(map(read, eqn.invars)))
+                return [straight_through(_of_the_matrix(eqn, found, around, rewrite), value)]
+            if any(among(eqn.outvars, found.derived)):
+                frozen.update(zip(eqn.outvars, jaxprs.bind(eqn, list(map(read, eqn.invars)))))
+            return jaxprs.bind(eqn, xs)
 
         return around.run(opened, jaxprs.keeping_sources(replace))
 
