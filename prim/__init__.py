@@ -14,6 +14,7 @@ from prim.program.decomposition import decompose
 from prim.program.program import Program, make_program
 from prim.rewriting.spectral_map import spectral_map
 from prim.rewriting.staging import rewrite
+from prim.sparse.nlp import nlp
 from prim.sparse.operators import derivative_tensor, hessian, jacobian
 from prim.taylor.mean import batch_mean
 from prim.taylor.operators import (
@@ -33,7 +34,7 @@ __all__ = [
     *"Explanation Op Program Report RuleError append_backward batch_mean biharmonic check".split(),
     *"decompose derivative derivatives_up_to explain gradients laplacian make_program op".split(),
     *"partials registry rewrite spectral_map value_grad_laplacian with_bounds_checks".split(),
-    *"derivative_tensor divergence hessian hessian_diagonal jacobian jet".split(),
+    *"derivative_tensor divergence hessian hessian_diagonal jacobian jet nlp".split(),
 ]
 
 __version__ = "0.1.0"

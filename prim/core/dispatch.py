@@ -1,4 +1,4 @@
-"""BoundCall an op: as one equation while JAX traces, and through a cached `jit` otherwise."""
+"""Call an op: as one equation while JAX traces, and through a cached `jit` otherwise."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -111,7 +111,7 @@ class Signature:
         return values
 
     def call(self, function: Callable[..., Any], values: dict[str, Any]) -> Any:
-        """BoundCall a function of this signature with each parameter's value given by name."""
+        """Call a function of this signature with each parameter's value given by name."""
         bound = inspect.BoundArguments(self.python, values)  # type: ignore[arg-type]
         return function(*bound.args, **bound.kwargs)
 

@@ -161,7 +161,11 @@ def moved_on(eqn: Eqn, chosen: Sequence[Entries], read: Reader) -> list[Entries]
 
 
 def _filling_with(value: object, eqn: Eqn) -> Eqn:
-    return eqn.replace(params=eqn.params | dict.fromkeys({"fill_value"} & set(eqn.params), value))
+    """A gather that does not fill reads the edge, and in that mode its transpose does too."""
+    if eqn.primitive is not lax.gather_p:
+        return eqn
+    mode = eqn.params["mode"] if index_maps.skips_out_of_range(eqn) else lax.GatherScatterMode.CLIP
+    return eqn.replace(params=eqn.params | {"fill_value": value, "mode": mode})
 
 
 def _counts(aval: Aval) -> Array:

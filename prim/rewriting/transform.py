@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 from jax import lax
 
 from prim.core.recompute import Recomputed
@@ -13,6 +14,7 @@ from prim.graph.compat import Settings
 from prim.graph.cse import cse
 from prim.graph.dataflow import active_variables
 from prim.graph.environment import Environment
+from prim.graph.linearity import data_places
 from prim.graph.types import Eqn, Jaxpr, Value, Values
 from prim.rewriting import equivalents, identities
 from prim.rewriting.eigenvalues import with_traces
@@ -58,6 +60,12 @@ def _substitute(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
     overflows = Overflows(jaxpr, around, active)
 
     def replace(eqn: Eqn, xs: Values) -> Values:
+        if eqn.primitive in (lax.dynamic_slice_p, lax.dynamic_update_slice_p):
+            data = len(data_places(eqn))  # XLA wraps a constant start round in a narrow dtype
+            xs[data:] = [
+                lax.convert_element_type(x, np.int32) if a.aval.dtype.itemsize < 4 else x
+                for x, a in zip(xs[data:], eqn.invars[data:])
+            ]
         if active.isdisjoint(eqn.outvars):
             return jaxprs.bind(eqn, xs)
         if isinstance(call := call_of(eqn), Recomputed):

@@ -7,11 +7,11 @@ where going on would copy M: at a sum over many positions, or where M has more r
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
@@ -20,14 +20,15 @@ from prim.graph.batch_axes import has_own_rule
 from prim.graph.calls import call_of
 from prim.graph.dataflow import active_variables
 from prim.graph.traits import Form
-from prim.graph.types import Eqn, Jaxpr, Mask, Value, Values
+from prim.graph.types import Array, Eqn, Jaxpr, Mask, Value, Values
 from prim.graph.values import merge, selected
-from prim.sparse import limits, lowering
-from prim.sparse.indices import is_known, join, table, take
+from prim.sparse import limits, lowering, pieces
+from prim.sparse.indices import distinct, is_known, join, table, take
 from prim.sparse.linear import Jacobian, Linear, contracted
 from prim.sparse.parts import Part, grouped, joined, merged
 
 _EXACT_BUCKETS = 6  # with more kinds of row than this, rows of about the same length are padded
+_AT_ONCE, _PIECE = 2**23, 2**20  # numbers in a product. A larger one is taken in pieces.
 _GROWTH = 1.4  # from one padded length to the next
 
 # mark(a, y) is a. At order 0, a is y; at order 1, y's cotangent; at order 2 both are tangents.
@@ -153,31 +154,52 @@ def _product(a: Part, b: Part) -> Iterator[Part]:
     flat = lambda part: part.support.reshape(part.inputs[0].width, -1)
     support = flat(a) @ flat(b).T
 
-    def term(first: Part, second: Part, rows: int) -> Part:
-        """Each part has the same number of records for each of the rows, one row after another."""
-        x, y = (p.data.reshape(rows, len(p) // rows, *flat(p).shape) for p in (first, second))
-        data = contracted(x, list("raif"), y, list("rbjf"), list("rabij")).real
-        pairs = np.indices(data.shape[:3], np.int32, sparse=True)
-        places = [
-            np.broadcast_to(pairs[0] * n + k, data.shape[:3]).ravel()
-            for n, k in zip(data.shape[1:], pairs[1:])
-        ]
-        columns = take(first.columns[0], places[0]), take(second.columns[0], places[1])
-        return Part((), {}, inputs, columns, data.reshape(-1, *support.shape), support, a.summed_at)
+    def products(x: Array, y: Array) -> Array:
+        """Each has a first axis for the rows, and a second for the records of a row."""
+        x, y = (z.reshape(*z.shape[:2], *flat(p).shape) for z, p in ((x, a), (y, b)))
+        found = contracted(x, list("raif"), y, list("rbjf"), list("rabij")).real
+        return found.reshape(-1, *support.shape)
 
+    term = lambda columns, data: Part((), {}, inputs, tuple(columns), data, support, a.summed_at)
     if not is_known(a.rows(), b.rows()):
         left, right, real = join(a.rows(), b.rows(), count, flat(a).size + flat(b).size)
         if len(left):
-            yield term(a.picked(left, real), b.picked(right, real), len(left))
+            x, y = a.picked(left, real), b.picked(right, real)
+            yield term(x.columns + y.columns, products(x.data[:, None], y.data[:, None]))
         return
     tables = table(a.rows(), count), table(b.rows(), count)
     limits.spend(int(tables[0][2] @ tables[1][2]), support.size)
     for rows, lengths in _buckets(tables[0][2], tables[1][2]):
-        yield term(
-            _padded(a, tables[0], rows, lengths[0]),
-            _padded(b, tables[1], rows, lengths[1]),
-            len(rows),
+        each = (
+            math.prod(lengths) * support.size
+            + lengths[0] * flat(a).size
+            + lengths[1] * flat(b).size
         )
+        steps = pieces.devices() * -(-len(rows) * each // (_PIECE * pieces.devices()))
+        steps = steps if len(rows) * each > _AT_ONCE // pieces.devices() ** 2 else 1
+        padded = np.resize(rows, (steps, -(-len(rows) // steps)))
+        (first, real), (second, also) = (_records(t, padded, n) for t, n in zip(tables, lengths))
+        real &= (np.arange(padded.size) < len(rows)).reshape(steps, -1, 1)
+        pairs = np.broadcast_arrays(first[..., None], second[..., None, :])
+        columns = [take(part.columns[0], at.ravel()) for part, at in zip((a, b), pairs)]
+
+        def piece(k: Value, given: Values = [first, real, second, also]) -> Array:  # noqa: B006
+            first, real, second, also = (x[k] if is_known(k) else jnp.asarray(x)[k] for x in given)
+            return products(_padded(a, first, real), _padded(b, second, also))
+
+        if steps == 1:
+            yield term(columns, piece(0))
+            continue
+        if not is_known(*columns):
+            yield term(columns, lax.collapse(pieces.stacked(piece, steps, 1), 0, 2))
+            continue
+        places, targets = distinct(columns, [x.count for x in inputs])
+        targets = jnp.asarray(targets.reshape(steps, -1))
+        add = lambda total, k, to=targets, piece=piece: total.at[to[k]].add(
+            piece(k), mode="promise_in_bounds", wrap_negative_indices=False
+        )
+        zeros = jnp.zeros((len(places), *support.shape), a.data.real.dtype)
+        yield term([c[places] for c in columns], pieces.accumulated(add, zeros, steps))
 
 
 def _buckets(first: np.ndarray, second: np.ndarray) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
@@ -192,13 +214,14 @@ def _buckets(first: np.ndarray, second: np.ndarray) -> Iterator[tuple[np.ndarray
         yield some, (int(first[some].max()), int(second[some].max()))
 
 
-def _padded(part: Part, by_row: tuple[np.ndarray, ...], rows: np.ndarray, length: int) -> Part:
-    """`length` records for each of the rows. A short row repeats its last, with zeros."""
-    (order, starts, counts), steps = by_row, np.arange(length)
-    records = order[starts[rows, None] + np.minimum(steps, counts[rows, None] - 1)].ravel()
-    picked, real = replace(part, at={}).picked(records), (steps < counts[rows, None]).ravel()
-    if real.all():
-        return picked
-    return replace(
-        picked, data=jnp.where(real.reshape(-1, *[1] * part.support.ndim), picked.data, 0)
-    )
+def _records(
+    by_row: tuple[np.ndarray, ...], rows: np.ndarray, length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """`length` records for each of the rows, and which are real. A short row repeats its last."""
+    (order, starts, counts), steps, rows = by_row, np.arange(length), rows[..., None]
+    return order[starts[rows] + np.minimum(steps, counts[rows] - 1)], steps < counts[rows]
+
+
+def _padded(part: Part, records: Value, real: Value) -> Array:
+    data = take(part.data, records.ravel()).reshape(*records.shape, -1)
+    return data if is_known(real) and real.all() else jnp.where(real[..., None], data, 0)

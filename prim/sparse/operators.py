@@ -1,9 +1,10 @@
 """`prim.jacobian`, `prim.hessian` and `prim.derivative_tensor`."""
 
 import itertools
+import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -16,39 +17,53 @@ from prim.core.errors import describe
 from prim.graph import jaxprs
 from prim.graph.caching import run_compiled
 from prim.graph.compat import Settings
-from prim.graph.types import Jaxpr, Mask, Values
+from prim.graph.types import Jaxpr, Mask, Shape, Value, Values
 from prim.graph.values import selected
 from prim.rewriting.transform import rewritten
 from prim.sparse import limits, tensors
 from prim.sparse.limits import described
+from prim.sparse.rows import as_rows, in_range, of_rows
 
 Function = Callable[..., Any]
+Rows = Sequence[int] | np.ndarray | jax.Array | None
 
 _HIGHEST_ORDER = 6
 
 
 def jacobian(
-    f: Function, argnums: Argnums = 0, *, sparse: bool = False, has_aux: bool = False
+    f: Function,
+    argnums: Argnums = 0,
+    *,
+    sparse: bool = False,
+    has_aux: bool = False,
+    rows: Rows = None,
 ) -> Function:
     """The Jacobian of f, with the arguments and the structure of `jax.jacobian`'s.
 
     With `sparse`, each array is a `jax.experimental.sparse.BCOO` of the same shape. Its pattern is
-    read from f's code, and holds at every point.
+    read from f's code, and holds at every point. With `rows`, the result is the whole one indexed
+    by `[rows]`, and only that is computed.
 
     >>> import jax.numpy as jnp, prim
     >>> found = prim.jacobian(lambda x: x[1:] * x[:-1], sparse=True)(jnp.arange(1000.0))
     >>> found.shape, found.nse
     ((999, 1000), 1998)
     """
-    return _operator("jacobian", f, 1, argnums, sparse, has_aux)
+    return _operator("jacobian", f, 1, argnums, sparse, has_aux, rows)
 
 
 def hessian(
-    f: Function, argnums: Argnums = 0, *, sparse: bool = False, has_aux: bool = False
+    f: Function,
+    argnums: Argnums = 0,
+    *,
+    sparse: bool = False,
+    has_aux: bool = False,
+    rows: Rows = None,
 ) -> Function:
     """The Hessian of f, with the arguments and the structure of `jax.hessian`'s.
 
-    With `sparse`, each array is a `jax.experimental.sparse.BCOO` of the same shape.
+    With `sparse`, each array is a `jax.experimental.sparse.BCOO` of the same shape. With `rows`,
+    the result is the whole one indexed by `[rows]`, and only that is computed.
 
     >>> import jax.numpy as jnp, prim
     >>> chain = lambda x: jnp.sum((x[1:] - x[:-1]) ** 2)
@@ -57,13 +72,15 @@ def hessian(
      [-2.  4. -2.]
      [ 0. -2.  2.]]
     """
-    return _operator("hessian", f, 2, argnums, sparse, has_aux)
+    return _operator("hessian", f, 2, argnums, sparse, has_aux, rows)
 
 
-def derivative_tensor(f: Function, order: int, argnums: Argnums = 0) -> Function:
+def derivative_tensor(
+    f: Function, order: int, argnums: Argnums = 0, *, rows: Rows = None
+) -> Function:
     """f's derivatives of one order, up to 6, as a BCOO of shape `out.shape + order * x.shape`.
 
-    Orders 3 and 4 of an energy are its anharmonic force constants.
+    Orders 3 and 4 of an energy are its anharmonic force constants. `rows` is as for `hessian`.
 
     >>> import jax.numpy as jnp, prim
     >>> found = prim.derivative_tensor(lambda x: jnp.sum(x**4), 3)(jnp.ones(1000))
@@ -75,13 +92,14 @@ def derivative_tensor(f: Function, order: int, argnums: Argnums = 0) -> Function
         raise ValueError(
             f"derivative_tensor: order is {order}. Give one from 1 to the limit, {_HIGHEST_ORDER}."
         )
-    return _operator("derivative_tensor", f, order, argnums, True, False)
+    return _operator("derivative_tensor", f, order, argnums, True, False, rows)
 
 
 def _operator(
-    name: str, f: Function, order: int, argnums: Argnums, sparse: bool, has_aux: bool
+    name: str, f: Function, order: int, argnums: Argnums, sparse: bool, has_aux: bool, rows: Rows
 ) -> Function:
     require_function(name, f, argnums)
+    given = None if rows is None else as_rows(name, rows)
 
     def g(*args: Any, **kwargs: Any) -> Any:
         point = Point(name, f, argnums, has_aux, args, kwargs)
@@ -92,6 +110,7 @@ def _operator(
                     "number as its two parts, and return integers with has_aux=True."
                 )
         count, results = len(point.leaves), len(point.outs)
+        chosen = None if given is None else in_range(name, given, point.outs, point.leaves)
 
         def compute(jaxpr: Jaxpr, args: Values) -> Any:
             active = tuple(i >= len(args) - count for i in range(len(args)))
@@ -99,9 +118,9 @@ def _operator(
             rest = jaxprs.evaluate(jaxprs.dce(jaxpr, tuple(not o for o in is_out)), args)
             jaxpr = rewritten(jaxprs.dce(jaxpr, is_out, effects=False))
             with Settings.current().lenient().entered():
-                return _derivatives(name, jaxpr, args, active, order, sparse), rest
+                return _derivatives(name, jaxpr, args, active, order, sparse, chosen), rest
 
-        key = name, order, sparse, count, results
+        key = name, order, sparse, count, results, None if chosen is None else chosen.tobytes()
         found, rest = run_compiled(key, compute, point.jaxpr, point.operands)
         leaves = iter(found)
         nested: Callable[[int], Any] = lambda depth: (
@@ -114,11 +133,26 @@ def _operator(
     return g
 
 
-def _arrays(jaxpr: Jaxpr, args: Values, active: Mask, order: int, sparse: bool) -> Values:
+def _every_index(shape: Shape) -> Value:
+    return jnp.indices(shape, np.int32).reshape(len(shape), math.prod(shape)).T
+
+
+def _arrays(
+    jaxpr: Jaxpr, args: Values, active: Mask, order: int, sparse: bool, rows: np.ndarray | None
+) -> Values:
     """For each of f's results and each tuple of inputs, in that order, the derivative."""
     from jax.experimental.sparse import BCOO  # slow to import
 
     xs, found = selected(jaxpr.in_avals, active), []
+    if rows is not None:
+        jaxpr, order = of_rows(jaxpr, active, order, rows)
+    if not order:  # of a gradient
+        (y,) = jaxprs.evaluate(jaxpr, args)
+        return [
+            BCOO((y.ravel(), _every_index(y.shape)), shape=y.shape, unique_indices=True)
+            if sparse
+            else y
+        ]
     empty = cache(lambda shape, dtype: jnp.zeros(shape, dtype))
     for out, parts in zip(jaxpr.out_avals, tensors.derivatives(jaxpr, args, active, order, sparse)):
         by_inputs = defaultdict(list)
@@ -130,7 +164,7 @@ def _arrays(jaxpr: Jaxpr, args: Values, active: Mask, order: int, sparse: bool) 
             if not some:
                 data, indices = empty((0,), dtype), empty((0, len(shape)), np.int32)
             elif (data := tensors.as_array(some)) is not None:
-                indices = jnp.indices(shape, np.int32).reshape(-1, data.size).T if sparse else None
+                indices = _every_index(shape) if sparse else None
             else:
                 with limits.blaming(None, next((p.summed_at for p in some if p.summed_at), None)):
                     data, indices, is_unique = tensors.coordinates(some, shapes)
@@ -148,10 +182,16 @@ def _arrays(jaxpr: Jaxpr, args: Values, active: Mask, order: int, sparse: bool) 
 
 
 def _derivatives(
-    name: str, jaxpr: Jaxpr, args: Values, active: Mask, order: int, sparse: bool
+    name: str,
+    jaxpr: Jaxpr,
+    args: Values,
+    active: Mask,
+    order: int,
+    sparse: bool,
+    rows: np.ndarray | None,
 ) -> Values:
     """It is traced by itself, so that a method that fails leaves nothing in the caller's trace."""
-    run = lambda *args: _arrays(jaxpr, list(args), active, order, sparse)
+    run = lambda *args: _arrays(jaxpr, list(args), active, order, sparse, rows)
     try:
         with limits.noting_opaque() as opaque:
             traced, structure = jax.make_jaxpr(run, return_shape=True)(*jaxpr.in_avals)

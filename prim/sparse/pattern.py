@@ -63,11 +63,13 @@ class Pattern:
         widest: the equation that first made the largest set.
         opaque: those whose entries could not be followed.
         has_traced_index: whether an index that is not known may have filled it in.
+        computed, needed: how many entries a product computes, and how many inputs they have in all.
     """
 
     def __init__(self, inputs: int) -> None:
         self.sets, self.opaque, self.has_traced_index = Sets(inputs), list[Eqn](), False
         self.widest: Eqn | None = None
+        self.computed = self.needed = 0.0
         self._steps, self._limit = 0, math.inf
         self._bodies: dict[Hashable, Value] = {}
 
@@ -111,6 +113,10 @@ class Pattern:
                 else:
                     outs = [_ANY] * len(eqn.outvars)
             found.update((v, y if is_inexact(v.aval) else _ANY) for v, y in zip(eqn.outvars, outs))
+            for var, y in zip(eqn.outvars, outs):
+                if y.size and (inputs := self.sets.sizes(y).mean()):
+                    self.computed += var.aval.size
+                    self.needed += var.aval.size * inputs
             if self.sets.largest > largest and not bodies.form_of(eqn):
                 self.widest = eqn
         return [Entries(sets(atom), known(atom)) for atom in jaxpr.outvars]

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable
 from functools import cached_property, partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,7 +15,7 @@ from prim.graph.environment import Environment
 from prim.graph.index_maps import unraveled
 from prim.graph.types import Array, Jaxpr, Mask, Values
 from prim.graph.values import selected
-from prim.sparse import colouring, limits, linearize
+from prim.sparse import colouring, limits, linearize, pieces
 from prim.sparse.indices import table, take
 from prim.sparse.parts import Input, Part
 from prim.sparse.pattern import Pattern
@@ -54,13 +53,13 @@ class Products:
         self._jaxpr, self._active, self._xs = jaxpr, active, selected(jaxpr.in_avals, active)
         inputs, outputs = _starts(self._xs)[-1], _starts(jaxpr.out_avals)[-1]
         self._rules = [e for e in walker.equations(jaxpr) if not autodiff.has_forward_mode(e)]
-        self._is_reversed = 2 * outputs < inputs or bool(is_first and self._rules)
+        self.is_reversed = 2 * outputs < inputs or bool(is_first and self._rules)
         try:
-            self._linear = self._map(self._is_reversed)
+            self.linear = self._map(self.is_reversed)
         except linearize.ERRORS:  # a while_loop, or a rule with only one mode
-            self._is_reversed = not self._is_reversed
-            self._linear = self._map(self._is_reversed)
-        self._rows, self._columns = (inputs, outputs) if self._is_reversed else (outputs, inputs)
+            self.is_reversed = not self.is_reversed
+            self.linear = self._map(self.is_reversed)
+        self._rows, self._columns = (inputs, outputs) if self.is_reversed else (outputs, inputs)
         self.entries: tuple[np.ndarray, np.ndarray] | None = None
         self.pattern, self.passes = Pattern(self._columns), self._columns
         self._too_full: limits.NotSparse | None = None
@@ -77,17 +76,17 @@ class Products:
     @cached_property
     def _transpose(self) -> Jaxpr | None:
         try:
-            return self._map(not self._is_reversed)
+            return self._map(not self.is_reversed)
         except linearize.ERRORS:
             return None
 
     def _plan(self, exact: bool) -> None:
-        avals, sets = self._linear.in_avals[len(self._active) :], self.pattern.sets
+        avals, sets = self.linear.in_avals[len(self._active) :], self.pattern.sets
         seeds = [np.arange(s, s + a.size).reshape(a.shape) for a, s in zip(avals, _starts(avals))]
-        outs = self.pattern.of(self._linear, [*[None] * len(self._active), *seeds])
-        whole = (np.broadcast_to(y, a.shape).ravel() for y, a in zip(outs, self._linear.out_avals))
+        outs = self.pattern.of(self.linear, [*[None] * len(self._active), *seeds])
+        whole = (np.broadcast_to(y, a.shape).ravel() for y, a in zip(outs, self.linear.out_avals))
         numbers = np.concatenate([np.zeros(0, np.int32), *whole])
-        count, ranks = int(sets.sizes(numbers).sum()), self._linear.out_avals + avals
+        count, ranks = int(sets.sizes(numbers).sum()), self.linear.out_avals + avals
         if count * (1 + 2 * max(aval.ndim for aval in ranks)) > limits.LARGEST:
             raise limits.TooFull(count)
         if count >= self._rows * self._columns * (0.95 if exact else 0.5):
@@ -108,9 +107,9 @@ class Products:
             )
             limits.note_opaque(next(at_its_line, eqn))
         if self.entries is None:
-            return self._whole(self._run(self._linear, args, np.arange(self._columns)))
+            return self._whole(self._run(self.linear, args, np.arange(self._columns)))
         rows, columns = self.entries
-        ways = [(~self._is_long, self._linear, rows, columns, self._columns)]
+        ways = [(~self._is_long, self.linear, rows, columns, self._columns)]
         if self._is_long.any():
             ways.append((self._is_long, self._transpose, columns, rows, self._rows))
         found: list[list[Part]] = [[] for _ in self._jaxpr.outvars]
@@ -120,7 +119,7 @@ class Products:
             colours = np.unique(np.r_[-1, colours], return_inverse=True)[1][1:] - 1
             products = self._run(linear, args, colours)
             places = colours[ins[chosen]] * products.shape[1] + outs[chosen]
-            pair = (rows[chosen], columns[chosen])[:: -1 if self._is_reversed else 1]
+            pair = (rows[chosen], columns[chosen])[:: -1 if self.is_reversed else 1]
             for k, part in by_arrays(
                 partial(take, products.ravel()), places, *pair, self._jaxpr, self._xs
             ):
@@ -128,7 +127,7 @@ class Products:
         return found
 
     def _whole(self, products: Array) -> list[list[Part]]:
-        outs, matrix = self._jaxpr.out_avals, products.T if self._is_reversed else products
+        outs, matrix = self._jaxpr.out_avals, products.T if self.is_reversed else products
         split = lambda x, avals, axis: lax.split(x, [a.size for a in avals], axis) if avals else []
 
         def part(place: int, out: Array, block: Array) -> Part:
@@ -168,18 +167,9 @@ class Products:
 
         # Most of what a pass computes is fused away.
         room = max(_CACHED, count * width // 2)
-        return in_batches(
+        return pieces.stacked(
             product, count, max(1, room // (size_of(self._jaxpr) + width + len(colours)))
         )
-
-
-def in_batches(f: Callable[[Array], Array], count: int, most: int) -> Array:
-    """f at each number below `count`, for at most so many at once."""
-    steps = -(-count // most)
-    numbers = jnp.arange(steps * -(-count // steps), dtype=np.int32).reshape(steps, -1)
-    each = jax.vmap(f) if numbers.shape[1] > 1 else lambda k: f(k[0])[None]
-    found = each(numbers[0]) if steps == 1 else lax.collapse(lax.map(each, numbers), 0, 2)
-    return found[:count]
 
 
 def by_arrays(

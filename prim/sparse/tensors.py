@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from prim.graph.values import selected
 from prim.sparse import assembly, limits, linearize, lowering
 from prim.sparse.indices import is_known, take
 from prim.sparse.linear import Jacobian, Linear
-from prim.sparse.parts import Input, Part, by_entries, joined, merged, seed
+from prim.sparse.parts import Input, Part, by_entries, grouped, joined, merged, seed
 from prim.sparse.products import FEW, Products, size_of
 
 _WIDEST = 4  # entries in a block of inputs
@@ -130,8 +131,14 @@ def _of_order(
             products = Products(jaxpr, active, exact, is_first)
             return products, lambda: products.parts(args)
 
-        is_narrow = sum(aval.size for aval in jaxpr.out_avals) <= _FEW_COLOURS
-        return plan()[1]() if is_narrow else _cheapest(jaxpr, active, exact, jacobian, plan)
+        rows, columns = (
+            sum(a.size for a in x) for x in (jaxpr.out_avals, selected(jaxpr.in_avals, active))
+        )
+        is_narrow = rows <= max(_FEW_COLOURS, columns // 8)
+        if not is_narrow:
+            return _cheapest(jaxpr, active, exact, jacobian, plan)
+        products, by_products = plan()
+        return _by_cones(jaxpr, args, active, products) or by_products()
 
     def hessian(short: Jaxpr) -> list[list[Part]]:
         count, found = len(short.outvars), []
@@ -156,6 +163,42 @@ def _of_order(
         return _cheapest(jaxpr, active, exact, hessian, plan_from_gradient)
     data, raised = _lower_order(jaxpr, args, active, order, is_first)
     return raised(_of_order(lowering.inline_control_flow(data, active), args, active, 1, exact))
+
+
+def _by_cones(
+    jaxpr: Jaxpr, args: Values, active: Mask, products: Products
+) -> list[list[Part]] | None:
+    """A few rows by assembly in reverse mode, which computes each only where it is not zero."""
+    pattern, cost = products.pattern, products.passes * size_of(jaxpr)
+    is_worth_it = (
+        3 * pattern.needed < products.passes * pattern.computed or pattern.has_traced_index
+    )
+    longest = min(_LONGEST, cost / _WORTH_AN_EQUATION + 30 * (products.passes > _FEW_COLOURS)) * 3
+    if (
+        not (products.is_reversed and is_worth_it and products.passes > 1)
+        or len(jaxpr.eqns) > longest
+    ):
+        return None
+    found: list[list[Part]] = [[] for _ in jaxpr.outvars]
+    with (
+        suppress(*linearize.ERRORS),
+        limits.at_most(limits.LARGEST, 4 * cost),
+        limits.tentatively(),
+    ):
+        linear = lowering.simplified(products.linear, len(args))
+        run = Linear(linear, args + [Jacobian([part]) for part in _seeds(jaxpr.out_avals)])
+        for place, atom in enumerate(linear.outvars):
+            for part in map(by_entries, map(joined, grouped(run.jacobian(atom), by_axes=False))):
+                k, x = part.inputs[0].place, Input(place, atom.aval.size, 1)
+                shape = jaxpr.out_avals[k].shape
+                at = {
+                    a: c for a, c in enumerate(unraveled(part.columns[0], shape)) if shape[a] != 1
+                }
+                ones = (1,) * (1 + len(shape) - len(at))
+                data = part.data.reshape(-1, *ones)
+                found[k].append(Part(shape, at, (x,), (part.rows(),), data, np.ones(ones, bool)))
+        return found
+    return None
 
 
 def _lower_order(

@@ -96,7 +96,11 @@ def probe(weights: Value, key: Array) -> Stencil:
         return Stencil(Directions.of(signs * np.sqrt(weights)), np.ones(1))
     sizes = jnp.abs(jax.lax.stop_gradient(weights))
     units = _units(sizes, jnp) if weights.ndim == 2 else jnp.sqrt(jnp.where(sizes > 0, sizes, 1))
-    partner = (signs / units) @ weights if weights.ndim == 2 else signs / units * weights
+    partner = (
+        jnp.dot(signs / units, weights, precision="highest")
+        if weights.ndim == 2
+        else signs / units * weights
+    )
     return _for_pairs(signs * units, partner)
 
 

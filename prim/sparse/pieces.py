@@ -1,0 +1,51 @@
+"""Do a large job a piece at a time, with the pieces shared out among the devices of the mesh."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import AxisType, PartitionSpec
+
+from prim.graph.types import Array
+
+
+def _mesh_axes() -> tuple[str, ...]:
+    mesh = jax.sharding.get_abstract_mesh()
+    return () if mesh.manual_axes else mesh.explicit_axes or mesh.auto_axes
+
+
+def devices() -> int:
+    return int(np.prod([jax.sharding.get_abstract_mesh().shape[name] for name in _mesh_axes()]))
+
+
+def _on_each_device(f: Callable[[Array], Array]) -> Array:
+    """f of each device's number, stacked, on all of them."""
+    if devices() == 1:
+        return f(jnp.zeros((), np.int32))[None]
+    is_explicit = AxisType.Explicit in jax.sharding.get_abstract_mesh().axis_types
+    place = jax.sharding.reshard if is_explicit else lax.with_sharding_constraint
+    split = lambda x: place(x, PartitionSpec(_mesh_axes()))
+    return place(split(jax.vmap(f)(split(jnp.arange(devices(), dtype=np.int32)))), PartitionSpec())
+
+
+def stacked(f: Callable[[Array], Array], count: int, most: int) -> Array:
+    """f at each number below `count`, for at most so many at once on a device."""
+    share = -(-count // devices())
+    steps = -(-share // most)
+    numbers = np.arange(steps * -(-share // steps), dtype=np.int32).reshape(steps, -1)
+    batch = jax.vmap(f) if numbers.shape[1] > 1 else lambda k: f(k[0])[None]
+
+    def run(device: Array) -> Array:
+        own = device * numbers.size + numbers
+        return batch(own[0]) if steps == 1 else lax.collapse(lax.map(batch, own), 0, 2)
+
+    return lax.collapse(_on_each_device(run), 0, 2)[:count]
+
+
+def accumulated(add: Callable[[Array, Array], Array], zeros: Array, count: int) -> Array:
+    """The total after `add(total, k)` for each k below `count`, a multiple of the devices."""
+    share = count // devices()
+    run = lambda device: lax.fori_loop(0, share, lambda k, y: add(y, device * share + k), zeros)
+    return _on_each_device(run).sum(0)
