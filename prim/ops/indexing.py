@@ -8,11 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from prim.core.errors import describe
 from prim.core.op import builtin, front
 from prim.core.signature import as_array
+from prim.core.templates import is_dynamic
+from prim.graph.dataflow import is_inexact
 from prim.ops import _keys
 from prim.ops._arguments import Shape, is_traced, one_axis, stored_as
 from prim.ops._bounds import READ, WRITE, concrete_index, position
+from prim.ops.arithmetic import multiply
 
 __all__ = ["getitem", "index_add", "index_put", "index_select", "setitem"]
 
@@ -72,12 +76,14 @@ def _index_select(run: Run, x: Any, index: Any, axis: Any, fill_value: Any) -> A
     return run(x, index, axis, fill_value)
 
 
-@builtin(wrt=("x", "value"), attrs=("axis", "drop"), kind="linear")
-def index_add(x: Array, index: Array, axis: int, value: Array, *, drop: bool = False) -> Array:
-    """x, with `value[..., i, ...]` added to `x[..., index[i], ...]` along `axis` for each i.
+@builtin(wrt=("x", "value"), attrs=("axis", "alpha", "drop"), kind="linear")
+def index_add(
+    x: Array, index: Array, axis: int, value: Array, alpha: Any = 1, *, drop: bool = False
+) -> Array:
+    """x, with `alpha * value[..., i, ...]` added to `x[..., index[i], ...]` on `axis` for each i.
 
-    `value` has x's shape, but `len(index)` along `axis`. With `drop`, an index out of range is
-    legal and its value is skipped.
+    `value` has x's shape, but `len(index)` along `axis`. `alpha` is one number, which may be traced
+    and differentiated. With `drop`, an index out of range is legal and its value is skipped.
 
     >>> import prim
     >>> print(prim.index_add([0.0, 0.0, 0.0], [0, 0, -1], 0, [1.0, 2.0, 4.0]))
@@ -96,8 +102,24 @@ def index_add(x: Array, index: Array, axis: int, value: Array, *, drop: bool = F
 
 
 @front(index_add)
-def _index_add(run: Run, x: Any, index: Any, axis: Any, value: Any, drop: Any) -> Any:
-    return run(x, _checked_along("index_add", x, index, axis, drop, WRITE), axis, value, drop)
+def _index_add(run: Run, x: Any, index: Any, axis: Any, value: Any, alpha: Any, drop: Any) -> Any:
+    index = _checked_along("index_add", x, index, axis, drop, WRITE)
+    if not (type(alpha) is int and alpha == 1):  # applied here, so that no rule needs alpha
+        value = _scaled(x, value, alpha)
+    return run(x, index, axis, value, 1, drop)
+
+
+def _scaled(x: Any, value: Any, alpha: Any) -> Array:
+    """`alpha * value`, in a dtype that holds all three, since a narrower one could overflow."""
+    if not is_dynamic(alpha) or np.ndim(alpha):
+        raise TypeError(f"index_add: alpha is {describe(alpha)}. Give one number.")
+    if jnp.issubdtype(jnp.result_type(alpha), jnp.inexact) and not is_inexact(jax.typeof(x)):
+        raise TypeError(
+            f"index_add: alpha is {describe(alpha)}, but x is {describe(x)}. "
+            "Give an integer, or cast x to floats."
+        )
+    with jax.numpy_dtype_promotion("standard"):
+        return multiply(jnp.asarray(value, jnp.result_type(x, value)), alpha)
 
 
 def _add(x: Array, parts: tuple[Any, ...], value: Array) -> Array:
