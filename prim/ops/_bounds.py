@@ -55,12 +55,15 @@ def position(op: str, name: str, index: Array, size: Any, legal: bool, remedy: s
     return from_front(index, size)
 
 
+def widened_index(index: Any) -> Any:
+    """In a type that can hold an axis's size, which a narrow one would wrap around."""
+    return index.astype(np.int32) if index.dtype.itemsize < 4 else index
+
+
 def from_front(index: Any, size: Any) -> Any:
     """An index with negative entries counted from the end. Those out of range stay so."""
     xp = jnp if is_traced(index) or not isinstance(size, int) else np
-    index = xp.asarray(index)
-    if index.dtype.itemsize < 4:
-        index = index.astype(np.int32)
+    index = widened_index(xp.asarray(index))
     if jnp.issubdtype(index.dtype, jnp.signedinteger):
         index = xp.where(index < 0, index + size, index)
         index = xp.where(index < 0, size, index)

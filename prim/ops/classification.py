@@ -10,7 +10,7 @@ from jax import Array
 from prim.core.errors import describe
 from prim.core.op import builtin, front
 from prim.ops._arguments import is_traced, one_axis
-from prim.ops._bounds import position
+from prim.ops._bounds import position, widened_index
 from prim.ops._precision import require_real, rounded, widened
 from prim.ops.arithmetic import divide, multiply
 from prim.ops.elementary import log, xlogy
@@ -45,10 +45,14 @@ def _class_indices(label: Array, shape: tuple[int, ...], axis: int) -> Array:
             f"cross_entropy: label has shape {label.shape}, but input has shape {shape} with its "
             f"classes on axis {axis}. Give label shape {before + after}."
         )
-    # A narrow type would wrap ignore_index around into a class.
-    return label.astype(jnp.int32 if label.dtype.itemsize < 4 else label.dtype).reshape(
-        *before, 1, *after
-    )
+    return widened_index(label).reshape(*before, 1, *after)
+
+
+def _equals(index: Array, value: int) -> Array:
+    """False throughout if the index's type cannot hold the value."""
+    if jnp.iinfo(index.dtype).min <= value <= jnp.iinfo(index.dtype).max:
+        return index == np.asarray(value, index.dtype)
+    return jnp.zeros(index.shape, bool)
 
 
 def _picked(a: Array, index: Array, axis: int) -> Array:
@@ -167,8 +171,7 @@ def cross_entropy(
     else:
         x, w = widened(*floats)
         index = _class_indices(label, input.shape, axis)
-        can_match = ignore_index >= jnp.iinfo(index.dtype).min
-        ignored = index == ignore_index if can_match else jnp.zeros(index.shape, bool)
+        ignored = _equals(index, ignore_index)
         # A class does not count from the end: -1 is more often padding than the last class.
         index = jnp.where(ignored, 0, jnp.where(index < 0, classes, index))
         index = position("cross_entropy", "label", index, classes, False, _TRACED_REMEDY)

@@ -75,7 +75,7 @@ def _concrete_mask(op: str, name: str, mask: Any) -> np.ndarray:
 
 
 def selected(shape: Shape, mask: Any) -> Any:
-    """The places in a flattened array that a mask selects. IndexMap are returned as they are."""
+    """The places in a flattened array that a mask selects. Places are returned as they are."""
     if mask.dtype != bool:
         return mask
     if mask.shape == shape:
@@ -338,7 +338,8 @@ def _rows_within_norm(weight: Array, max_norm: float, norm_type: float) -> Array
 @builtin(wrt="weight", kind="composite")
 def _slowed_by_frequency(weight: Array, ids: Array) -> Array:
     """The same table, but each row's derivative is divided by its count among the ids."""
-    counts = jnp.zeros(weight.shape[0], np.int32).at[ids].add(1, mode="drop")
+    size = weight.shape[0]
+    counts = jnp.zeros(size, np.int32).at[from_front(ids, size)].add(1, mode="drop")
     fixed = lax.stop_gradient(weight)
     zeros = summable(jnp.where(jnp.isfinite(fixed), weight - fixed, 0))
     return fixed + (zeros / jnp.maximum(counts, 1)[:, None].astype(zeros.dtype)).astype(fixed.dtype)

@@ -10,7 +10,7 @@ from jax import Array
 from prim.core.errors import describe
 from prim.core.op import builtin, front
 from prim.ops._arguments import Shape, integer, is_traced
-from prim.ops._bounds import WRITE, concrete_index, position
+from prim.ops._bounds import WRITE, concrete_index, position, widened_index
 from prim.ops._precision import rounded, summable, wide
 from prim.ops.indexing import Run, _add, _read
 from prim.ops.scattering import _identity, hit
@@ -46,7 +46,7 @@ def _reduced(op: str, how: str, rows: Array, ids: Array, size: int) -> Array:
 
 def segment_places(segment_ids: Array, size: int) -> Array:
     """An id does not count from the end: -1 is more often padding than the last segment."""
-    ids = segment_ids.astype(np.int32) if segment_ids.dtype.itemsize < 4 else segment_ids
+    ids = widened_index(segment_ids)
     return jnp.where(ids < 0, size, ids)
 
 

@@ -12,7 +12,7 @@ from prim.core.errors import describe
 from prim.core.op import builtin, front
 from prim.ops._along_axis import with_size
 from prim.ops._arguments import Shape, integer, integers, is_traced, one_axis, stored_as
-from prim.ops._bounds import READ, position
+from prim.ops._bounds import READ, position, widened_index
 from prim.ops._keys import Fixed
 from prim.ops.indexing import Run, _read
 
@@ -62,8 +62,9 @@ def strided_slice(x: Array, axes: Any, starts: Any, ends: Any, strides: Any) -> 
 
 
 def sources(repeats: Array, size: int, output_size: int) -> Array:
-    """Which of `size` slices each place holds a copy of. IndexMap to spare get `size`."""
-    ends = jnp.cumsum(jnp.broadcast_to(repeats, (size,)).astype(np.int32))
+    """Which of `size` slices each place holds a copy of. Places to spare get `size`."""
+    counts = jnp.minimum(widened_index(repeats), output_size)  # a huge one would wrap around
+    ends = jnp.cumsum(jnp.broadcast_to(counts, (size,)).astype(np.int32))
     return jnp.cumsum(jnp.zeros(output_size, np.int32).at[ends].add(1, mode="drop"))
 
 
