@@ -1,6 +1,7 @@
 """What holds for every op in the registry, on its samples."""
 
 import json
+from functools import lru_cache
 from operator import itemgetter
 from pathlib import Path
 
@@ -8,15 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from uncompiled import uncompiled
 
 import composite_rules
 import prim
 from prim.checking import derivatives
 from prim.checking.assumptions import kind_rows
-from prim.checking.references import reverse_rows
+from prim.checking.precision import canonical
+from prim.checking.references import forward_rows, reverse_rows
 from prim.checking.samples import all_samples
 from prim.checking.subject import Subject
-from prim.checking.trial import Trial
+from prim.checking.trial import Trial, attempt
+from prim.checking.variants import (
+    absent_rows,
+    hessian_rows,
+    linearity_rows,
+    narrow_rows,
+)
 from prim.core.op import our_ops
 from prim.graph import walker
 from prim.graph.calls import call_of
@@ -30,14 +39,32 @@ def subjects(name):
     return [Subject(prim.registry()[name], *sample) for sample in all_samples()[name]]
 
 
-def up_to(order, f, dtype=np.float32):
-    """A function that gives f's derivatives in reverse mode, and its argument."""
-    inputs = [x.astype(np.complex64 if np.iscomplexobj(x) else dtype) for x in f.inputs]
-    outs = jax.eval_shape(f, inputs)
-    point = [*inputs, *(np.ones(out.shape, out.dtype) for out in outs)]
-    if not inputs or not outs:
-        return lambda point: [f(point[: len(inputs)])], point
-    return lambda point: derivatives.reverse(f, len(inputs), order)(point, point), point
+def two_orders(f, count):
+    """`derivatives.reverse` to order 2, with no products of its own to trace."""
+
+    def first(point):
+        outs, pullback = jax.vjp(f, point[:count])
+        return [*pullback(point[count:])[0], *outs]
+
+    def both(point, direction):
+        gradient, pullback = jax.vjp(first, list(point))
+        return [gradient, *pullback(list(direction))]
+
+    return both
+
+
+class QuickTrial(Trial):
+    """The comparisons of `prim.check`, on traces that are not compiled."""
+
+    def __init__(self, f):
+        self.staged = jax.jit(two_orders(f, len(f.inputs)))
+        super().__init__(f, order=2, rtol=None, seed=0, widen=True)
+
+    def compile(self, f):
+        return uncompiled(f)
+
+    def reverse_of(self, f, order=None):
+        return uncompiled(self.staged if f is self.f else two_orders(f, self.count))
 
 
 def test_every_op_is_public_and_has_samples_and_named_rules():
@@ -54,28 +81,107 @@ def test_every_op_is_public_and_has_samples_and_named_rules():
 
 @pytest.mark.slow
 @each_op
-@pytest.mark.sweep(50)
+@pytest.mark.sweep(0)
 def test_checks(name):
-    """In every mode and under every transformation, which the binding serves alike for all ops."""
-    (args, kwargs), *_ = all_samples()[name]
-    prim.check(prim.registry()[name], *args, kwargs=kwargs).raise_if_failed()
-    for f in subjects(name)[1:]:
-        check_rules(name, f, reverse_rows, kind_rows)
+    """`test_mode` compares the same modes. Here XLA compiles each."""
+    for args, kwargs in all_samples()[name]:
+        prim.check(prim.registry()[name], *args, kwargs=kwargs).raise_if_failed()
 
 
-@each_op
-def test_grad_and_double_grad(name):
-    """Against finite differences. Paddle's cases below go on to order 3."""
-    check_rules(name, subjects(name)[0], reverse_rows)
+def vmap_rows(trial):
+    """The integer inputs are traced too, unless they decide a shape."""
+    f, integers = trial.f, list(map(np.array, trial.f.integers))
+    if integers and attempt(lambda: jax.eval_shape(f, trial.inputs, integers))[1]:
+        integers = []
+    neighbour = [x * trial.rng.uniform(0.999, 1, x.shape) for x in trial.inputs]
+
+    def run(integers, *args):
+        mapped = derivatives.under_vmap(lambda xs: f(xs, integers), neighbour)
+        return two_orders(mapped, trial.count)(*args)
+
+    got = uncompiled(run)(integers, trial.point, trial.direction)
+    return [
+        trial.row("vmap", k, "rev", **trial.compare(trial.names, *pair))
+        for k, pair in enumerate(zip(got, trial.gradients), 1)
+    ]
 
 
-def check_rules(name, f, *checks):
+def laplacian_rows(trial):
+    """Taylor mode in every entry of the inputs, against the trace of reverse mode's Hessian."""
+    f, seeds, trace = trial.f, trial.point[trial.count :], 0.0
+    for i, x in enumerate(trial.inputs):
+        for entry in np.ndindex(x.shape):
+            for step in (1, 1j) if np.iscomplexobj(x) else (1,):
+                unit = list(map(np.zeros_like, trial.point))
+                unit[i][entry] = step
+                trace += (trial.reverse(trial.point, unit)[1][i][entry] * step).real
+    parts = [[x.real, x.imag] if np.iscomplexobj(x) else [x] for x in trial.inputs]
+    of_parts = lambda parts: f([jax.lax.complex(*p) if p[1:] else p[0] for p in parts])
+    outs = uncompiled(prim.laplacian(of_parts))(parts)
+    got = sum(np.sum(out * seed).real for out, seed in zip(outs, seeds, strict=True))
+    return [trial.row("laplacian", 2, "rev", **trial.compare(["inputs"], [got], [trace]))]
+
+
+MODES = {
+    "reverse": reverse_rows,
+    "cotangents": lambda trial: linearity_rows(trial) + absent_rows(trial),
+    "forward": forward_rows,
+    "hessian": hessian_rows,
+    "vmap": vmap_rows,
+    "kind": kind_rows,
+    "taylor": laplacian_rows,
+}
+
+
+@lru_cache(maxsize=1)
+def trial_of(name, sample):
+    """An op's modes run one after another, and share its traces."""
     with jax.enable_x64(True):
-        if our_ops()[name].wrt and f.inputs and jax.eval_shape(f, f.inputs):
-            trial = Trial(f, 2, None, 0, True)
-            prim.Report(
-                name, tuple(row for rows in checks for row in rows(trial))
-            ).raise_if_failed()
+        trial = QuickTrial(subjects(name)[sample])
+        _ = trial.gradients  # their size scales every mode's tolerance
+    return trial
+
+
+def modes_of(f, sample):
+    if not f.inputs:
+        return ["closure"]
+    modes = [*(("reverse", "kind") if sample else MODES), "float32", "closure"]
+    if f.op.kind not in ("linear", "bilinear", "elementwise"):
+        modes.remove("kind")
+    is_real = not any(map(np.iscomplexobj, f.inputs)) and f.name not in ("complex", "cast")
+    return modes + ["float16", "bfloat16"] * (is_real and not sample)
+
+
+@pytest.mark.parametrize(
+    ("name", "sample", "mode"),
+    [
+        (f.name, i, mode)
+        for op in OPS
+        for i, f in enumerate(subjects(op))
+        for mode in modes_of(f, i)
+    ],
+)
+def test_mode(name, sample, mode):
+    if mode in MODES:
+        with jax.enable_x64(True):
+            assert_ok(MODES[mode](trial_of(name, sample)))
+    elif mode == "float32":
+        trial = trial_of(name, sample)
+        with jax.numpy_rank_promotion("raise"):
+            assert_ok(narrow_rows(trial))
+    elif mode == "closure":
+        assert_closed_and_lowers(name, sample)
+    else:
+        assert_keeps_its_dtype(name, jnp.dtype(mode))
+
+
+def assert_ok(rows):
+    """A comparison may be left out only where plain JAX has no finite derivative to give."""
+    lacks = ("NotImplementedError", "not finite")
+    is_excused = lambda row: (
+        (row.reference, row.status) == ("jax.grad", "unavailable") and row.note.startswith(lacks)
+    )
+    assert rows and not [row for row in rows if row.status != "ok" and not is_excused(row)]
 
 
 def primitives(jaxpr):
@@ -83,34 +189,26 @@ def primitives(jaxpr):
         yield from primitives(call.flat()) if (call := call_of(eqn)) else [eqn.primitive.name]
 
 
-@each_op
-@pytest.mark.sweep(3)
-def test_closed_under_differentiation_and_lowers_for_accelerators(name):
-    for f in subjects(name):
-        derivative, point = up_to(2, f)
-        with jax.numpy_rank_promotion("raise"):
-            assert set(primitives(jax.make_jaxpr(derivative)(point))) <= BASE_PRIMITIVES
-        both = jax.jit(
-            lambda point, f=f, derivative=derivative: (f(point[: len(f.inputs)]), derivative(point))
-        )
-        assert jax.export.export(both, platforms=("cuda", "tpu"))(point).mlir_module_serialized
+def assert_closed_and_lowers(name, sample):
+    """Two orders of derivatives come down to the base primitives, and lower for accelerators."""
+    f = subjects(name)[sample]
+    staged, args = jax.jit(f), [[]]
+    if f.inputs:
+        trial = trial_of(name, sample)
+        staged, args = trial.staged, [list(map(canonical, trial.point))] * 2
+    with jax.numpy_rank_promotion("raise"):
+        assert set(primitives(jax.make_jaxpr(staged)(*args))) <= BASE_PRIMITIVES
+        assert jax.export.export(staged, platforms=("cuda", "tpu"))(*args).mlir_module_serialized
 
 
-@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
-@each_op
-@pytest.mark.sweep(3)
-def test_half_precision_keeps_its_dtype(name, dtype):
-    op, (args, kwargs) = prim.registry()[name], all_samples()[name][0]
+def assert_keeps_its_dtype(name, dtype):
     narrow = lambda x: x.astype(dtype) if getattr(x, "dtype", None) == np.float64 else x
-    f = Subject(op, *jax.tree.map(narrow, (args, kwargs)))
-    if not f.inputs or any(map(np.iscomplexobj, f.inputs)) or name in ("complex", "cast"):
-        pytest.skip("its dtype does not come from a real input")
-    derivative, point = up_to(2, f, dtype)
+    f = Subject(prim.registry()[name], *jax.tree.map(narrow, all_samples()[name][0]))
+    inputs = [x.astype(dtype) for x in f.inputs]
     with jax.numpy_dtype_promotion("strict"):
-        outs = jax.eval_shape(f, point[: len(f.inputs)])
-    assert {x.dtype for x in jax.tree.leaves((outs, jax.eval_shape(derivative, point)))} == {
-        np.dtype(dtype)
-    }
+        point = [*inputs, *jax.eval_shape(f, inputs)]
+        results = jax.eval_shape(two_orders(f, len(inputs)), point, point)
+    assert {x.dtype for x in jax.tree.leaves(results)} == {np.dtype(dtype)}
 
 
 # Forward values from PaddlePaddle 3.3.1, and finite differences of its kernels along `direction`.
@@ -135,19 +233,16 @@ def outputs(case, t):
 
 
 @pytest.mark.parametrize("case", CASES, ids=itemgetter("op"))
-def test_values_against_paddle(x64, case):
-    values = jax.jit(lambda t: outputs(case, t))(0.0)
+def test_against_paddle(x64, case):
+    values = uncompiled(lambda t: outputs(case, t))(0.0)
     for value, expected in zip(values, moved(case["out"], 0.0), strict=True):
         assert value.shape == expected.shape
         np.testing.assert_allclose(value, expected, rtol=1e-6, atol=1e-6)
-
-
-@pytest.mark.parametrize("case", [c for c in CASES if "derivatives" in c], ids=itemgetter("op"))
-@pytest.mark.sweep(6)
-def test_derivatives_against_paddle(x64, case):
-    def probe(t):
-        y = jnp.concatenate([out.ravel() for out in outputs(case, t) if out.dtype.kind == "f"])
-        return jnp.sin(y) @ np.cos(1 + np.arange(len(y)))
-
-    _, *got = jax.jit(prim.derivatives_up_to(probe, 3))(0.0)
-    np.testing.assert_allclose(got, case["derivatives"], rtol=2e-5, atol=2e-5)
+    if "derivatives" in case:  # of sum(sin(y[i]) * cos(1 + i)), over all the floats y in the result
+        floats = lambda t: [out for out in outputs(case, t) if out.dtype.kind == "f"]
+        orders = uncompiled(prim.derivatives_up_to(floats, 3))(0.0)
+        y, a, b, c = (np.concatenate([out.ravel() for out in outs]) for outs in orders)
+        sin, cos = np.sin(y), np.cos(y)
+        chained = [cos * a, cos * b - sin * a**2, cos * (c - a**3) - 3 * sin * a * b]
+        got = np.array(chained) @ np.cos(1 + np.arange(len(y)))
+        np.testing.assert_allclose(got, case["derivatives"], rtol=2e-5, atol=2e-5)
