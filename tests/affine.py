@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from uncompiled import uncompiled
 
 
 def numbers(*shape, seed=0):
@@ -29,7 +30,7 @@ def assert_affine(f, reference, *xs):
     matrix = np.reshape(columns, (point.size, origin.size)).T
     direction, seed = numbers(point.size, seed=1), numbers(origin.size, seed=2)
 
-    @jax.jit
+    @uncompiled
     def run(xs, directions, seed):
         flat = lambda *xs: _flat(f(*xs), jnp)
         pullback = jax.vjp(flat, *xs)[1]

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 from transformations import repeat
+from uncompiled import uncompiled
 
 
 def exact(f, points, order, digits=130):
@@ -14,15 +15,22 @@ def exact(f, points, order, digits=130):
     return np.array(rows).T
 
 
-def orders(transform, f, highest):
-    return jax.jit(jax.vmap(lambda x: [repeat(transform, f, n)(x) for n in range(highest + 1)]))
+def staging(mode):
+    """Both modes run the same rules, so one of them shows what XLA makes of those."""
+    return jax.jit if mode is jax.grad else uncompiled
+
+
+def orders(transform, f, highest, stage=None):
+    return (stage or staging(transform))(
+        jax.vmap(lambda x: [repeat(transform, f, n)(x) for n in range(highest + 1)])
+    )
 
 
 def derivatives(mode, f, order):
     chain = [f]
     for _ in range(order):
         chain.append(mode(chain[-1]))
-    return jax.jit(lambda t: jnp.stack([g(t) for g in chain[1:]]))
+    return staging(mode)(lambda t: jnp.stack([g(t) for g in chain[1:]]))
 
 
 def value_and_grad(f, x):

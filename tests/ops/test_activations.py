@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from references import exact, orders
 from transformations import forward
+from uncompiled import uncompiled
 
 import composite_rules
 import prim
@@ -88,7 +89,7 @@ def test_smooth_activations_keep_their_digits(name, x64):
 def test_closed_forms_hold_to_order_12(name, x64):
     _, formula, reference, _ = SMOOTH[name]
     points = np.array([-9.1, -1.7, -0.13, 1e-9, 0.6, 3.3, 9.1])
-    got = jax.jit(lambda x: [formula(x, n) for n in range(1, 13)])(points)
+    got = uncompiled(lambda x: [formula(x, n) for n in range(1, 13)])(points)
     assert_allclose(got, exact(reference, points, 12, digits=45)[1:], 1e-10, 1e-100)
 
 
@@ -107,10 +108,10 @@ def test_closed_forms_hold_to_order_12(name, x64):
 )
 def test_kinks_are_those_of_jax_nn(ours, theirs, x64):
     x = np.array([-7, -3, -1, 0, 1, 3, 6, 7.0])
-    want = orders(jax.grad, theirs, 3)(x)
-    for mode in MODES:
-        assert_allclose(orders(mode, ours, 3)(x), want, 1e-6)
-    ends = np.array(orders(jax.grad, ours, 3)(np.array([-INF, INF, np.nan] * 2 + [0, 0])))
+    want = orders(jax.grad, theirs, 3, uncompiled)(x)
+    backward = orders(jax.grad, ours, 3)
+    assert_allclose([backward(x), orders(forward, ours, 3)(x)], [want, want], 1e-6)
+    ends = np.array(backward(np.array([-INF, INF, np.nan] * 2 + [0, 0])))
     assert not np.isnan(ends[:, :2]).any() and np.isnan(ends[0, 2])
 
 
@@ -123,7 +124,7 @@ def test_softplus_bends_up_to_its_threshold(mode):
 
 @pytest.mark.parametrize("f", [prim.sigmoid, prim.silu, partial(prim.gelu, approximate=True)])
 def test_all_orders_share_one_exponential_and_one_division(f):
-    text = orders(forward, f, 4).lower(np.zeros(64, np.float32)).compile().as_text()
+    text = orders(forward, f, 4, jax.jit).lower(np.zeros(64, np.float32)).compile().as_text()
     assert (text.count(" exponential("), text.count(" divide(")) == (1, 1)
 
 

@@ -1,5 +1,7 @@
 """Arithmetic, rounding, complex parts, and the partial derivatives of two-input functions."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import mpmath as mp
@@ -9,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 from transformations import forward, repeat
+from uncompiled import uncompiled
 
 import prim
 
@@ -91,8 +94,10 @@ def test_kinks_and_ties_are_those_of_jax(name):
 
 def test_hypot_at_the_origin_is_a_norm():
     f = lambda t: prim.hypot(3 * t, 4 * t)
-    assert jax.grad(f)(0.0) == forward(f)(0.0) == 0
-    assert not np.isfinite(jax.hessian(f)(0.0))
+    *slopes, second = jax.jit(lambda t: [way(f)(t) for way in (jax.grad, forward, jax.hessian)])(
+        0.0
+    )
+    assert slopes == [0, 0] and not np.isfinite(second)
 
 
 def test_complex_derivatives_follow_jax(x64):
@@ -104,9 +109,7 @@ def test_complex_derivatives_follow_jax(x64):
 
         return jax.hessian(f)(v)
 
-    got, want = (
-        jax.jit(curvature, static_argnums=0)(m, np.array([0.7, -1.2])) for m in (prim, jnp)
-    )
+    got, want = (uncompiled(partial(curvature, m))(np.array([0.7, -1.2])) for m in (prim, jnp))
     np.testing.assert_allclose(got, want, 1e-10)
 
 
@@ -122,7 +125,7 @@ def test_a_complex_sign_turns_with_its_input():
 def test_broadcast_gradients(name, shapes):
     rng = np.random.default_rng(0)
     x, y = (rng.uniform(0.5, 2, shape).astype(np.float32) for shape in shapes.input_shapes)
-    grads = lambda f: jax.jit(jax.grad(lambda x, y: jnp.sin(f(x, y)).sum(), (0, 1)))(x, y)
+    grads = lambda f: uncompiled(jax.grad(lambda x, y: jnp.sin(f(x, y)).sum(), (0, 1)))(x, y)
     for got, want in zip(grads(getattr(prim, name)), grads(getattr(jnp, name))):
         np.testing.assert_allclose(got, want, 1e-4, 1e-5, strict=True)
 

@@ -7,15 +7,11 @@ import numpy as np
 import pytest
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
-from transformations import forward, repeat
+from references import derivatives
+from transformations import both_modes
+from uncompiled import uncompiled
 
 import prim
-
-both_modes = pytest.mark.parametrize("mode", [jax.grad, forward], ids=["rev", "fwd"])
-
-
-def derivatives(mode, f, order):
-    return jax.jit(lambda t: jnp.stack([repeat(mode, f, n + 1)(t) for n in range(order)]))
 
 
 @pytest.mark.parametrize("axis", [None, 0, -1])
@@ -23,7 +19,7 @@ def test_values_match_numpy(axis):
     x = np.random.default_rng(0).normal(size=(2, 5)).astype("float32")
     ops = prim.cumsum, prim.cumprod, prim.logcumsumexp, prim.cummax, prim.cummin
     ufuncs = np.add, np.multiply, np.logaddexp, np.maximum, np.minimum
-    for got, ufunc in zip(jax.jit(lambda x: [op(x, axis) for op in ops])(x), ufuncs):
+    for got, ufunc in zip(uncompiled(lambda x: [op(x, axis) for op in ops])(x), ufuncs):
         want = ufunc.accumulate(x.ravel() if axis is None else x, axis or 0)
         assert_allclose(jax.tree.leaves(got)[0], want, rtol=1e-5, strict=True)
 
@@ -46,9 +42,11 @@ def test_the_index_of_a_running_extreme_is_the_last_tie_or_nan():
 )
 def test_ties_share_the_derivative_as_in_jax(ours, plain, n):
     x = np.random.default_rng(0).integers(0, 3, (30, n)).astype("float32")
-    want = jax.jit(jax.vmap(jax.jacfwd(plain)))(x)
+    want = uncompiled(jax.vmap(jax.jacfwd(plain)))(x)
     for jacobian in (jax.jacrev, jax.jacfwd):
-        assert_allclose(jax.jit(jax.vmap(jacobian(lambda x: getattr(prim, ours)(x)[0])))(x), want)
+        assert_allclose(
+            uncompiled(jax.vmap(jacobian(lambda x: getattr(prim, ours)(x)[0])))(x), want
+        )
 
 
 @pytest.mark.parametrize("n", [1, 2, 5, 6])
@@ -57,7 +55,9 @@ def test_jacobians_follow_jax_at_odd_and_even_lengths_and_at_infinities(n):
     finite = np.nan_to_num(x, nan=3, posinf=0.5, neginf=-1.5)
     ours = lambda x, y: (prim.cummax(x)[0], prim.cummin(x)[0], prim.cumprod(y))
     plain = lambda x, y: (lax.cummax(x), lax.cummin(x), lax.cumprod(y))
-    found = lambda jacobian, f: jax.tree.leaves(jax.jit(jax.vmap(jacobian(f, (0, 1))))(x, finite))
+    found = lambda jacobian, f: jax.tree.leaves(
+        uncompiled(jax.vmap(jacobian(f, (0, 1))))(x, finite)
+    )
     want = found(jax.jacfwd, plain)
     for jacobian in (jax.jacrev, jax.jacfwd):
         assert_allclose(found(jacobian, ours), want)
@@ -70,7 +70,7 @@ def test_logcumsumexp_in_the_tails_and_past_minus_infinity(mode):
     exact = lambda t: mpmath.log(mpmath.exp(t) + 2 * mpmath.e)
     with mpmath.workdps(80):
         want = [[float(mpmath.diff(exact, t, n)) for n in range(1, 4)] for t in points]
-    assert_allclose(jax.vmap(derivatives(mode, f, 3))(np.float32(points)), want, rtol=1e-4)
+    assert_allclose(list(map(derivatives(mode, f, 3), np.float32(points))), want, rtol=1e-4)
 
 
 def test_logcumsumexp_weighs_huge_entries_evenly():

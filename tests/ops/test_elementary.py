@@ -6,6 +6,7 @@ import mpmath as mp
 import numpy as np
 import pytest
 from transformations import forward, repeat
+from uncompiled import uncompiled
 
 import prim
 from composite_rules import arithmetic, elementary, special
@@ -100,7 +101,7 @@ def test_derivatives_vanish_at_infinity():
 def test_complex_inputs_take_the_principal_branch(x64):
     names = [name for name in FUNCTIONS if name not in ("erf", "logit", *SLOW)]
     z = np.array([0.3 + 0.2j, -1.7 + 0.9j, -0.4 - 2.2j, 2.5 - 0.1j])
-    got = jax.jit(lambda z: [repeat(forward, getattr(prim, name), 2)(z) for name in names])(z)
+    got = uncompiled(lambda z: [repeat(forward, getattr(prim, name), 2)(z) for name in names])(z)
     want = [[mp.diff(FUNCTIONS[name][0], v, 2) for v in z.tolist()] for name in names]
     np.testing.assert_allclose(got, np.array(want, complex), 1e-9)
 

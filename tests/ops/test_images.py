@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from uncompiled import uncompiled
 
 import prim
 
@@ -51,7 +52,7 @@ def test_a_linear_op_s_grad_is_its_transpose(x64, op):
         out, pullback = jax.vjp(op, x)
         return (out * normal(*out.shape)).sum(), (pullback(normal(*out.shape))[0] * x).sum()
 
-    np.testing.assert_allclose(*jax.jit(both)(X), rtol=1e-12)
+    np.testing.assert_allclose(*uncompiled(both)(X), rtol=1e-12)
 
 
 def plain_max_pool(x):
@@ -114,9 +115,9 @@ def test_a_sparse_hessian_holds_only_pixels_that_share_a_window(x64):
 def test_rewrite_and_decompose_keep_a_network_s_gradient(x64):
     program = prim.decompose(prim.gradients(prim.make_program(network, X), ["x"]))
     assert not {"conv2d", "max_pool2d_grad", "grid_sample_grad"} & set(program.op_names)
-    f, v, h = jax.jit(network), normal(1, 2, 4, 4, 1)[..., 0], 1e-6
+    f, v, h = uncompiled(network), normal(1, 2, 4, 4, 1)[..., 0], 1e-6
     for grad in (program, jax.grad(prim.rewrite(network))):
-        slope = (jax.tree.leaves(jax.jit(grad)(X))[-1] * v).sum()
+        slope = (jax.tree.leaves(uncompiled(grad)(X))[-1] * v).sum()
         np.testing.assert_allclose(slope, (f(X + h * v) - f(X - h * v)) / (2 * h), rtol=1e-7)
 
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from transformations import forward, repeat
+from uncompiled import uncompiled
 
 import composite_rules
 import prim
@@ -73,6 +74,25 @@ def test_index_add_double_grad_in_all_four_cases(x64):
     assert ops_in(lambda value: rule(None, value), VALUE) == ["full", "index_add"]
 
 
+def test_index_add_scales_by_alpha_at_every_order(x64):
+    def orders(add):
+        f = lambda t: jnp.sum(add(jnp.sin(t * X), jnp.cos(t * VALUE), 1 + t) ** 2)
+        return uncompiled(lambda t: [repeat(jax.grad, f, n)(t) for n in range(4)])(0.3)
+
+    ours = orders(lambda x, value, alpha: prim.index_add(x, INDEX, 1, value, alpha=alpha))
+    close(ours, orders(lambda x, value, alpha: x.at[:, INDEX].add(alpha * value)), 1e-12)
+
+
+def test_alpha_keeps_the_dtype_of_x_and_does_not_overflow():
+    for x, value, alpha, expected in [
+        (np.int32([1]), np.int8([100]), 3, np.int32([301])),
+        (np.float16([1]), np.float32([2**20]), 2.0**-18, np.float16([5])),
+        (np.float32([1]), np.float16([2**15]), 4, np.float32([2**17 + 1])),
+    ]:
+        add = uncompiled(lambda x, value, alpha=alpha: prim.index_add(x, [0], 0, value, alpha))
+        np.testing.assert_array_equal(add(x, value), expected, strict=True)
+
+
 @pytest.mark.parametrize("inputs", [(0,), (1,), (0, 1)])
 def test_index_add_then_tanh_differentiated_in_the_cotangent(x64, inputs):
     def total(seed):
@@ -130,7 +150,7 @@ def test_numpy_keys(key):
     written[key] = value
     np.add.at(added, key, value)
 
-    @jax.jit
+    @uncompiled
     def run(x, value):
         read, pull_read = jax.vjp(lambda x: prim.getitem(x, key), x)
         out, pull_write = jax.vjp(lambda x, v: prim.setitem(x, key, v), x, value)
@@ -200,8 +220,7 @@ def test_an_index_out_of_range(name, outside):
     expected = (
         [[0, 0, 1], [0, 0, 0]] if name in READS else [[1, 0, 0], [0, 1, 0], [10, 0, last > 10]]
     )
-    for jacobian in (jax.jacfwd, jax.jacrev):
-        close(jax.jit(jacobian(f))(x, index), expected)
+    close(jax.jit(lambda *a: (jax.jacfwd(f)(*a), jax.jacrev(f)(*a)))(x, index), [expected] * 2)
     with pytest.raises(IndexError, match=f"{name}: .* holds {outside}"):
         prim.with_bounds_checks(jax.jit(f))(x, index)
     assert np.isfinite(prim.with_bounds_checks(lambda x, i: f(x, i, **legal))(x, index)).all()
@@ -253,6 +272,8 @@ def test_half_precision_adds_in_float32():
         (lambda x: prim.index_select(x, [0], 2), ValueError, "axis is 2.*from -2 to 1"),
         (lambda x: prim.index_select(x, [[0]]), ValueError, "index must have one axis"),
         (lambda x: prim.index_add(x, [0], 0, x), ValueError, r"value has shape \(2, 3\).*\(1, 3\)"),
+        (lambda x: prim.index_add(x, [0, 1], 0, x, x), TypeError, "alpha is .* one number"),
+        (lambda x: prim.index_add([1], [0], 0, [1], 0.5), TypeError, "alpha is 0.5, but x is int"),
         (lambda x: prim.setitem(x, 0, x), ValueError, r"setitem: value has shape \(2, 3\)"),
         (lambda x: prim.setitem(x.astype(int), 0, x[0]), TypeError, "cannot hold"),
         (lambda x: prim.getitem(x, (0, 0, 0)), IndexError, "indexes 3 axes"),

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from references import staging
 from transformations import forward, repeat
 
 import prim
@@ -16,7 +17,9 @@ with_logits = prim.binary_cross_entropy_with_logits
 
 
 def orders(transform, f, highest):
-    return jax.jit(lambda *args: [repeat(transform, f, n)(*args) for n in range(highest + 1)])
+    return staging(transform)(
+        lambda *args: [repeat(transform, f, n)(*args) for n in range(highest + 1)]
+    )
 
 
 ENTRYWISE = {

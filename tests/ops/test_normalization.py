@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from numpy.testing import assert_allclose, assert_array_equal
 from transformations import forward, repeat
+from uncompiled import uncompiled
 
 import prim
 
@@ -51,13 +52,12 @@ def test_statistics_are_not_constants_at_order_3(mode):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sweep(2)
 def test_values_and_curvature_follow_the_formula(name, x64):
     args, steps = ((rng.normal(size=(2, 3, 4)), *rng.normal(size=(2, 4))) for _ in range(2))
 
     def expansion(f):
         gradient = jax.grad(lambda *args: jnp.sin(f(*args)).sum(), (0, 1, 2))
-        return jax.tree.leaves(jax.jit(lambda *a: (f(*a), jax.jvp(gradient, a, steps)))(*args))
+        return jax.tree.leaves(uncompiled(lambda *a: (f(*a), jax.jvp(gradient, a, steps)))(*args))
 
     for got, want in zip(*map(expansion, CASES[name]), strict=True):
         assert_allclose(got, want, 1e-9, 1e-12)

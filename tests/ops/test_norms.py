@@ -4,8 +4,8 @@ import mpmath
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from references import derivatives
-from transformations import both_modes
+from references import derivatives, staging
+from transformations import both_modes, repeat
 
 import prim
 
@@ -81,9 +81,9 @@ def test_errors(call, error, message):
 def test_norm_keeps_its_curvature_with_and_without_a_dominant_entry(mode, length):
     def curvatures(first, scale):
         f = lambda t: prim.norm(scale * jnp.append(first + t, jnp.ones(length - 1))) / scale
-        return derivatives(mode, f, 3)(0.0)[1:]
+        return [repeat(mode, f, n)(0.0) for n in (2, 3)]
 
-    curvatures, rest = jax.jit(curvatures), length - 1
+    curvatures, rest = staging(mode)(curvatures), length - 1
     for first, scale in (2.0, 1.0), (2.0, 1e-6), (30.0, 1.0), (1e7, 1.0):
         square = first**2 + rest
         expected = [rest / square**1.5, -3 * first * rest / square**2.5]

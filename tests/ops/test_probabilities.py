@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from numpy.testing import assert_allclose, assert_array_equal
-from references import derivatives, exact
+from references import derivatives, exact, staging
 from transformations import both_modes, repeat
+from uncompiled import uncompiled
 
 import prim
 
@@ -35,7 +36,7 @@ def test_a_dominant_logit_costs_no_digits(mode, log):
     gaps = np.float32([0, 3, 12, 17, 40])
     each = lambda gap: [repeat(mode, partial(ours, gap), n)(0.0) for n in range(5)]
     want = np.hstack([exact(partial(reference, float(gap)), [0], 4) for gap in gaps])
-    assert_allclose(jax.jit(jax.vmap(each))(gaps), want, 1e-4)
+    assert_allclose(staging(mode)(jax.vmap(each))(gaps), want, 1e-4)
 
 
 def test_softmax_edges():
@@ -56,12 +57,12 @@ def test_softmaxes_agree_with_jax(shape, data):
     axis = data.draw(st.integers(-len(shape), len(shape) - 1))
     x, v = 2 * np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
 
-    @partial(jax.jit, static_argnums=0)
     def second_order(module, x):
         loss = lambda x: (v * module.softmax(x, axis) + jnp.sin(module.log_softmax(x, axis))).sum()
         return jax.jvp(jax.value_and_grad(loss), (x,), (v,))
 
-    for got, want in zip(*(jax.tree.leaves(second_order(m, x)) for m in (prim, jax.nn))):
+    run = lambda module: uncompiled(partial(second_order, module))(x)
+    for got, want in zip(*(jax.tree.leaves(run(m)) for m in (prim, jax.nn))):
         assert_allclose(got, want, 1e-4, 1e-4)
 
 

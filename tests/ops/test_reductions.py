@@ -9,6 +9,7 @@ from hypothesis.extra import numpy as shapes
 from numpy.testing import assert_allclose, assert_array_equal
 from references import derivatives, value_and_grad
 from transformations import both_modes
+from uncompiled import uncompiled
 
 import prim
 
@@ -34,7 +35,7 @@ def test_any_axes_give_what_jax_numpy_gives(shape, data):
     ours = lambda x: getattr(prim, name)(x, axis=axis, keepdim=keep)
     plain = lambda x: PLAIN[name](x, axis=axis, keepdims=keep)
     x = np.random.default_rng(0).normal(size=shape).astype("float32")
-    results = jax.jit(lambda x: (value_and_grad(ours, x), value_and_grad(plain, x)))(x)
+    results = uncompiled(lambda x: (value_and_grad(ours, x), value_and_grad(plain, x)))(x)
     for got, want in zip(*results):
         assert_allclose(got, want, rtol=1e-4, atol=1e-5, strict=True)
 
@@ -49,7 +50,7 @@ def test_ties_share_the_derivative():
     x = jnp.array([3.0, 1.0, 3.0, 1.0, 3.0])
     for name in ("max", "min", "amax", "amin"):
         for jacobian in (jax.jacrev, jax.jacfwd):
-            ours, plain = (jax.jit(jacobian(f))(x) for f in (getattr(prim, name), PLAIN[name]))
+            ours, plain = (uncompiled(jacobian(f))(x) for f in (getattr(prim, name), PLAIN[name]))
             assert_allclose(ours, plain)
 
 
@@ -63,7 +64,7 @@ def test_ties_share_the_derivative():
     ids=["logsumexp", "norm"],
 )
 def test_a_dominant_entry_costs_no_digits(mode, f, exact, points):
-    got = jax.vmap(derivatives(mode, lambda t: f(jnp.stack([1, t, 1])), 4))(np.float32(points))
+    got = list(map(derivatives(mode, lambda t: f(jnp.stack([1, t, 1])), 4), np.float32(points)))
     with mpmath.workdps(80):
         want = [[float(mpmath.diff(exact, t, n)) for n in range(1, 5)] for t in points]
     assert_allclose(got, want, rtol=1e-4)
@@ -81,7 +82,7 @@ def test_complex_derivatives_follow_jax(x64):
         grad = jax.grad(lambda x: (f(x) ** 2 * (1 + 2j)).real)
         return *jax.jvp(grad, (x,), (v,)), jax.vjp(grad, x)[1](v)[0]
 
-    for got, want in jax.jit(lambda: [tuple(map(orders, pair)) for pair in pairs])():
+    for got, want in uncompiled(lambda: [tuple(map(orders, pair)) for pair in pairs])():
         assert_allclose(got, want, rtol=1e-10, atol=1e-12)
 
 

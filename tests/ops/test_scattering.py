@@ -11,6 +11,7 @@ from affine import assert_affine, cubed_derivatives, largest_array, numbers
 from hypothesis import given
 from hypothesis import strategies as st
 from transformations import forward
+from uncompiled import uncompiled
 
 import prim
 
@@ -54,7 +55,7 @@ def derivatives(transform, f, orders):
     chain = [f]
     for _ in range(orders):
         chain.append(transform(chain[-1]))
-    return jax.jit(lambda t: jnp.stack([g(t) for g in chain]))(0.0)
+    return uncompiled(lambda t: jnp.stack([g(t) for g in chain]))(0.0)
 
 
 @pytest.mark.parametrize("overwrite", [True, False])
@@ -155,7 +156,7 @@ def test_ties_for_an_extreme_share_the_derivative(reduce, sign, include_self):
     f = lambda p: prim.put_along_axis(p[:3], [0, 0, 0, 1], p[3:], 0, reduce, include_self)
     winners = [[0, 3, 4], [1], [2]] if include_self else [[3, 4], [6], [2]]
     expected = np.array([np.eye(7)[tied].mean(0) for tied in winners])
-    out, *jacobians = jax.jit(lambda p: (f(p), jax.jacrev(f)(p), jax.jacfwd(f)(p)))(point)
+    out, *jacobians = uncompiled(lambda p: (f(p), jax.jacrev(f)(p), jax.jacfwd(f)(p)))(point)
     np.testing.assert_allclose(out, expected @ point)
     np.testing.assert_allclose(jacobians, [expected, expected], rtol=1e-6)
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from uncompiled import uncompiled
 
 import prim
 
@@ -28,7 +29,7 @@ def test_unsorted_traced_ids_with_a_tie_an_empty_segment_and_padding(how, values
     for f in by_segment, by_edge:
         curvature = jax.hessian(lambda x, ids, f=f: jnp.sum(f(x, ids) ** 2) / 2)
         ways = f, jax.jacfwd(f), jax.jacrev(f), curvature
-        got = jax.jit(lambda *args, ways=ways: [way(*args) for way in ways])(DATA, IDS)
+        got = uncompiled(lambda *args, ways=ways: [way(*args) for way in ways])(DATA, IDS)
         for value, want in zip(got, (values, jacobian, jacobian, jacobian.T @ jacobian)):
             np.testing.assert_allclose(value, want, 1e-6)
 

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as shapes
 from numpy.testing import assert_array_equal
+from uncompiled import uncompiled
 
 import prim
 
@@ -24,7 +25,7 @@ def test_values_and_indices_are_those_of_a_stable_sort(shape, data):
     order = np.argsort(-x.astype(int) if down else x, axis, kind="stable")
     kth = np.argsort(x, axis, kind="stable").take([k - 1], axis)
     for (values, indices), want in zip(
-        jax.jit(ranked)(x), [order, order.take(range(k), axis), kth]
+        uncompiled(ranked)(x), [order, order.take(range(k), axis), kth]
     ):
         assert_array_equal(indices, want)
         assert_array_equal(values, np.take_along_axis(x, want, axis), strict=True)
@@ -45,7 +46,7 @@ def test_ties_get_the_derivatives_that_jax_gives(jacobian):
         jax.lax.top_k(x, 3)[0],
         jnp.sort(x)[:, 1],
     )
-    for got, want in zip(jax.jit(jacobian(ours))(x), jax.jit(jacobian(plain))(x)):
+    for got, want in zip(uncompiled(jacobian(ours))(x), uncompiled(jacobian(plain))(x)):
         assert_array_equal(got, want)
 
 

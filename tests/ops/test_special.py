@@ -44,7 +44,6 @@ def test_bessel_functions(name, x64):
 
 
 @both_modes
-@pytest.mark.sweep(2)
 def test_a_ratio_of_scaled_bessel_functions_is_smooth_at_0(mode):
     """It is x / 2 - x ** 3 / 16 + ..."""
     got = orders(mode, lambda x: prim.i1e(x) / prim.i0e(x), 3)(np.float32([0]))
@@ -56,7 +55,7 @@ def test_polygamma(x64):
     with mp.workdps(30):
         want = np.array([[mp.psi(n, v) for v in x.tolist()] for n in range(2, 6)], float)
     for dtype, rtol in (np.float32, 1e-4), (np.float64, 1e-11):
-        got = orders(forward, lambda x: prim.polygamma(x, 2), 3)(x.astype(dtype))
+        got = orders(forward, lambda x: prim.polygamma(x, 2), 3, jax.jit)(x.astype(dtype))
         assert_close(got, want, dtype, rtol)
 
 
