@@ -162,7 +162,7 @@ def adding(mode):
         (adding("clip"), "uint16"),
         (adding("drop"), "int64"),
         (adding("promise_in_bounds"), "int16"),
-        (lambda x, i: lax.dynamic_slice(x, [i[0]], [COUNT]), "uint8"),
+        (lambda x, i: lax.dynamic_slice(x, [i[0]], [COUNT]), "uint16"),
         (lambda x, i: lax.dynamic_update_slice(x, x[:COUNT] ** 2, [i[0]]), "uint64"),
     ],
 )
@@ -175,3 +175,11 @@ def test_taylor_mode_follows_plain_jax_out_of_range(x64, move, dtype):
     traced = uncompiled(prim.derivative(lambda t, i: f(x + t * x, i), 2))(0.0, index)
     concrete = uncompiled(prim.laplacian(lambda x: f(x, index)))(x)
     assert_all_close([traced, concrete], [along[0], along[1:].sum()], 1e-10)
+
+
+@pytest.mark.xfail(strict=True, reason="XLA misplaces a slice whose start is a narrow constant")
+def test_a_narrow_start_on_a_long_axis():
+    x = np.linspace(1, 2, 300, dtype=np.float32)
+    f = lambda t: jnp.sum(lax.dynamic_slice(jnp.sin(t * x), [np.uint8(255)], [COUNT]))
+    part = x[255 : 255 + COUNT]
+    assert_allclose(prim.derivative(f, 2)(1.0), -np.sum(part**2 * np.sin(part)), 1e-5)
