@@ -10,7 +10,7 @@ from jax.extend.core import Literal
 from jax.lax import GatherScatterMode as Mode
 from scipy import special
 
-from prim.graph import jaxprs
+from prim.graph import bodies, jaxprs
 from prim.graph.calls import call_of
 
 
@@ -80,6 +80,15 @@ def _while(*xs, cond_jaxpr, body_jaxpr, cond_nconsts, body_nconsts):
         pairs = zip(_program(body_jaxpr)([*used, *carry]), carry)
         carry = [np.where(going.T, new.T, old.T).T for new, old in pairs]
     return carry
+
+
+def _scan(eqn, xs):
+    (constants, carry, sequences), outs = bodies.loop_parts(eqn, list(xs)), []
+    turn = -1 if eqn.params["reverse"] else 1
+    for k in range(eqn.params["length"])[::turn]:
+        found = _program(eqn.params["jaxpr"])([*constants, *carry, *(x[k] for x in sequences)])
+        carry, outs = found[: len(carry)], [*outs, found[len(carry) :]]
+    return [*carry, *(np.stack(ys[::turn]) for ys in zip(*outs))]
 
 
 def _convert(x, *, new_dtype, **_):
@@ -163,6 +172,10 @@ def _step(eqn):
     name, params, call = eqn.primitive.name, eqn.params, call_of(eqn)
     if call or name in _BODIES:
         return _program(call.body() if call else params[_BODIES[name]])
+    if name == "scan" and eqn.params["length"]:
+        return partial(_scan, eqn)
+    if name in ("remat2", "custom_vjp_call", "custom_linear_solve", "closed_call"):
+        return _program(bodies.bodies_of(eqn)[0])
     if name not in _RULES or not all(_is_numpy(atom.aval) for atom in eqn.invars):
         return partial(jaxprs.bind, eqn)  # JAX compiles this one primitive, once for each shape
     shape = {"shape": eqn.outvars[0].aval.shape} if name == "gather" else {}

@@ -11,7 +11,9 @@ import os
 import sys
 import traceback
 from functools import partial
+from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1]))
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 

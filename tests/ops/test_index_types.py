@@ -154,11 +154,7 @@ def adding(mode):
     [
         (reading("clip"), "uint8"),
         (reading("fill"), "uint32"),
-        pytest.param(
-            reading("promise_in_bounds"),
-            "int16",
-            marks=pytest.mark.xfail(strict=True, reason="a clamped read is taken to be unused"),
-        ),
+        (reading("promise_in_bounds"), "int16"),
         (adding("clip"), "uint16"),
         (adding("drop"), "int64"),
         (adding("promise_in_bounds"), "int16"),
@@ -177,7 +173,6 @@ def test_taylor_mode_follows_plain_jax_out_of_range(x64, move, dtype):
     assert_all_close([traced, concrete], [along[0], along[1:].sum()], 1e-10)
 
 
-@pytest.mark.xfail(strict=True, reason="XLA misplaces a slice whose start is a narrow constant")
 def test_a_narrow_start_on_a_long_axis():
     x = np.linspace(1, 2, 300, dtype=np.float32)
     f = lambda t: jnp.sum(lax.dynamic_slice(jnp.sin(t * x), [np.uint8(255)], [COUNT]))

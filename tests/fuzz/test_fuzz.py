@@ -1,0 +1,21 @@
+"""A few seeds of each fuzzer. `python tests/fuzz` runs more."""
+
+import formulas
+import programs
+import pytest
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_formulas(seed):
+    formulas.check(seed)
+
+
+@pytest.mark.parametrize("step", range(len(programs.STEPS)))
+def test_each_step_by_each_sparse_method(step):
+    for method in range(len(programs.METHODS)):
+        programs.check(8 * step + 1, step, tool=(step + method) % 2, method=method, length=1)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_programs(seed):
+    programs.check(seed, tool=seed % 8, length=3, run=programs.uncompiled)
