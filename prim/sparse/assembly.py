@@ -2,11 +2,12 @@
 
 The Jacobian of the gradient takes each cotangent's derivative M back to the inputs. At any value
 on the way it may stop, and add J' M to the Hessian, where J is that value's own Jacobian. It stops
-where going on would copy M: at a sum over many positions, or where M has more records than J.
+where going on would copy M: at a sum over many positions, or where M has more blocks than J.
 """
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +16,18 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from prim.graph import bodies, compat, jaxprs, tracing, walker
+from prim.graph import bodies, compat, index_maps, jaxprs, tracing, walker
 from prim.graph.batch_axes import has_own_rule
 from prim.graph.calls import call_of
-from prim.graph.dataflow import active_variables
+from prim.graph.constants import Constants
+from prim.graph.dataflow import active_variables, dependents
 from prim.graph.traits import Form
 from prim.graph.types import Array, Eqn, Jaxpr, Mask, Value, Values
 from prim.graph.values import merge, selected
 from prim.sparse import limits, lowering, pieces
+from prim.sparse.blocks import Blocks, grouped, joined, merged
 from prim.sparse.indices import distinct, is_known, join, table, take
 from prim.sparse.linear import Jacobian, Linear, contracted
-from prim.sparse.parts import Part, grouped, joined, merged
 
 _EXACT_BUCKETS = 6  # with more kinds of row than this, rows of about the same length are padded
 _AT_ONCE, _PIECE = 2**23, 2**20  # numbers in a product. A larger one is taken in pieces.
@@ -34,6 +36,7 @@ _GROWTH = 1.4  # from one padded length to the next
 # mark(a, y) is a. At order 0, a is y; at order 1, y's cotangent; at order 2 both are tangents.
 _mark = Primitive("prim_mark")
 _mark.def_abstract_eval(lambda a, y, **_: a)
+_mark.def_impl(lambda a, y, **_: a)
 
 
 def _mark_jvp(xs: Values, tangents: Values, order: int, place: int) -> tuple[Value, Value]:
@@ -51,7 +54,7 @@ ad.primitive_transposes[_mark] = lambda cotangent, a, y, **params: [
 ]
 
 
-def hessian(jaxpr: Jaxpr, args: Values, active: Mask, seeds: list[Part]) -> list[Part]:
+def hessian(jaxpr: Jaxpr, args: Values, active: Mask, seeds: list[Blocks]) -> list[Blocks]:
     """Of the jaxpr's one result, in its moving inputs."""
     smooth = active_variables(jaxpr, active)
     producers = [(eqn, var) for eqn in jaxpr.eqns for var in eqn.outvars if var in smooth]
@@ -70,69 +73,98 @@ def hessian(jaxpr: Jaxpr, args: Values, active: Mask, seeds: list[Part]) -> list
 
     given = args + [Jacobian([seed]) for seed in seeds]
     backward = _as_the_backward_pass_sees_them(jaxpr, given, active, list(numbers))
-    terms: list[Part] = []
+    terms: list[Blocks] = []
 
     def at_a_mark(eqn: Eqn, xs: Values) -> Values | None:
         if eqn.primitive is not _mark:
             return None
         curved = xs[0] if isinstance(xs[0], Jacobian) else Jacobian()
-        own = backward(eqn.params["place"]) if backward and curved else xs[1]
-        stopping = [part for part in curved if _stops(part, own)]
+        stopping = [
+            term for term in curved if _stops(term, xs[1] if isinstance(xs[1], Jacobian) else [])
+        ]
+        own = backward(eqn.params["place"]) if backward and stopping else xs[1]
         with limits.blaming(producers[eqn.params["place"]][0]):
-            terms.extend(_products(own, stopping))
-        return [Jacobian(part for part in curved if part not in stopping)]
+            terms.extend(_products(own, stopping) if stopping else ())
+        return [Jacobian(term for term in curved if term not in stopping)]
 
     traced = tracing.trace(gradient, jaxpr.in_avals).jaxpr
     linear = lowering.linearized(traced, active, lambda eqn: eqn.primitive is _mark)
     run = Linear(linear, given, at_a_mark)
     for seed, atom in zip(seeds, linear.outvars):
-        for part in run.jacobian(atom):
-            if part.axes == seed.axes:  # J is the identity
-                data = part.data.reshape(len(part), part.inputs[0].width, -1).mT
-                support = part.support.reshape(data.shape[:0:-1]).T
-                columns = part.rows(), *part.columns
+        for term in run.jacobian(atom):
+            if term.axes == seed.axes:  # J is the identity
+                data = term.data.reshape(len(term), term.inputs[0].width, -1).mT
+                support = term.support.reshape(data.shape[:0:-1]).T
+                columns = term.rows(), *term.columns
                 terms.append(
-                    Part((), {}, seed.inputs + part.inputs, columns, data, support, part.summed_at)
+                    Blocks(
+                        (), {}, seed.inputs + term.inputs, columns, data, support, term.summed_at
+                    )
                 )
             else:
-                terms.extend(_products([seed], [part]))
+                terms.extend(_products([seed], [term]))
     return merged(terms)
 
 
 def _as_the_backward_pass_sees_them(
     jaxpr: Jaxpr, given: Values, active: Mask, variables: Values
 ) -> Callable[[int], Jacobian] | None:
-    """Each variable's Jacobian by the users' rules. Forward mode over them may give another."""
-    is_function = lambda eqn: bodies.form_of(eqn) is Form.CUSTOM
-    if not any(is_function(eqn) and has_own_rule(eqn) for eqn in _with_regions_opened(jaxpr)):
-        return None
-    constants = dict(zip(jaxpr.constvars, jaxpr.consts))
-    everything = compat.build_jaxpr(jaxpr, constants, jaxpr.invars, variables, jaxpr.eqns)
-    linear = lowering.linearized(everything, active)
-    run = Linear(linear, given)
-    return lambda place: run.jacobian(linear.outvars[place])
-
-
-def _with_regions_opened(jaxpr: Jaxpr) -> Iterator[Eqn]:
+    """Each variable's Jacobian, if forward mode may give another: over a user's rule, or at an
+    index that breaks its promise to be in range."""
     is_region = lambda eqn: getattr(call_of(eqn), "role", None) == "region"
-    return walker.equations(walker.splice(jaxpr, is_region))
+    eqns, constants = walker.equations(walker.splice(jaxpr, is_region)), Constants(jaxpr)
+    has_rule = any(bodies.form_of(eqn) is Form.CUSTOM and has_own_rule(eqn) for eqn in eqns)
+    if not has_rule and not any(_may_break_its_promise(eqn, constants) for eqn in jaxpr.eqns):
+        return None
+
+    @cache
+    def run() -> tuple[Linear, Jaxpr]:
+        known = dict(zip(jaxpr.constvars, jaxpr.consts))
+        everything = compat.build_jaxpr(jaxpr, known, jaxpr.invars, variables, jaxpr.eqns)
+        linear = lowering.linearized(everything, active)
+        varying = dependents(linear, tuple(i >= len(active) for i in range(len(linear.invars))))
+        eqns = [e if varying.isdisjoint(e.outvars) else _as_its_transpose(e) for e in linear.eqns]
+        known = dict(zip(linear.constvars, linear.consts))
+        linear = compat.build_jaxpr(linear, known, linear.invars, linear.outvars, eqns)
+        return Linear(linear, given), linear
+
+    return lambda place: run()[0].jacobian(run()[1].outvars[place])
 
 
-def _stops(curved: Part, own: list[Part]) -> bool:
-    if not all(is_known(*part.at.values()) for part in own) and not is_known(*curved.at.values()):
+def _may_break_its_promise(eqn: Eqn, constants: Constants) -> bool:
+    if (other := _as_its_transpose(eqn)) is eqn or eqn.invars[1] not in constants:
+        return other is not eqn
+    if eqn.primitive is lax.gather_p:
+        return not index_maps.origins(other, 0, constants.value).valid.all()
+    return not index_maps.targets(eqn, constants.value).valid.all()
+
+
+def _as_its_transpose(eqn: Eqn) -> Eqn:
+    """Out of range a gather clips and a scatter skips, and each is the other's transpose."""
+    if eqn.params.get("mode") != lax.GatherScatterMode.PROMISE_IN_BOUNDS:
+        return eqn
+    skips = {"mode": lax.GatherScatterMode.FILL_OR_DROP, "fill_value": 0}
+    is_gather = eqn.primitive is lax.gather_p
+    return eqn.replace(
+        params=eqn.params | (skips if is_gather else {"mode": lax.GatherScatterMode.CLIP})
+    )
+
+
+def _stops(curved: Blocks, own: list[Blocks]) -> bool:
+    if not all(is_known(*term.at.values()) for term in own) and not is_known(*curved.at.values()):
         return False
-    axes = {axis for part in (curved, *own) for axis in part.at}
-    records = lambda part: len(part) * math.prod(part.shape[axis] for axis in axes - set(part.at))
+    axes = {axis for term in (curved, *own) for axis in term.at}
+    blocks = lambda term: len(term) * math.prod(term.shape[axis] for axis in axes - set(term.at))
     features = math.prod(n for axis, n in enumerate(curved.shape) if axis not in axes)
-    is_wider = records(curved) > sum(map(records, own)) and features > curved.inputs[0].width
-    return is_wider or any(part.is_sum for part in own)
+    is_wider = blocks(curved) > sum(map(blocks, own)) and features > curved.inputs[0].width
+    return is_wider or any(term.is_sum for term in own)
 
 
-def _products(own: list[Part], curved: list[Part]) -> Iterator[Part]:
+def _products(own: list[Blocks], curved: list[Blocks]) -> Iterator[Blocks]:
     """J' M, for each input of either."""
-    own = [part.ready_for(axis for other in curved for axis in other.at) for part in own]
-    curved = [part.ready_for(axis for other in own for axis in other.at) for part in curved]
-    axes = {axis for part in (*own, *curved) for axis in part.at}
+    own = [term.ready_for(axis for other in curved for axis in other.at) for term in own]
+    curved = [term.ready_for(axis for other in own for axis in other.at) for term in curved]
+    axes = {axis for term in (*own, *curved) for axis in term.at}
     seconds = list(_by_input(curved, axes))
     for first in _by_input(own, axes) if seconds else ():
         for second in seconds:
@@ -140,8 +172,8 @@ def _products(own: list[Part], curved: list[Part]) -> Iterator[Part]:
                 yield from _product(first, second)
 
 
-def _by_input(parts: list[Part], axes: set[int]) -> Iterator[Part]:
-    for group in grouped(parts, by_axes=False):
+def _by_input(terms: list[Blocks], axes: set[int]) -> Iterator[Blocks]:
+    for group in grouped(terms, by_axes=False):
         for rows_known in (True, False):
             if some := [
                 p.with_sparse(axes) for p in group if is_known(*p.at.values()) == rows_known
@@ -149,23 +181,25 @@ def _by_input(parts: list[Part], axes: set[int]) -> Iterator[Part]:
                 yield joined(some)
 
 
-def _product(a: Part, b: Part) -> Iterator[Part]:
+def _product(a: Blocks, b: Blocks) -> Iterator[Blocks]:
     count, inputs = math.prod(a.sizes), a.inputs + b.inputs
-    flat = lambda part: part.support.reshape(part.inputs[0].width, -1)
+    flat = lambda term: term.support.reshape(term.inputs[0].width, -1)
     support = flat(a) @ flat(b).T
 
     def products(x: Array, y: Array) -> Array:
-        """Each has a first axis for the rows, and a second for the records of a row."""
+        """Each has a first axis for the rows, and a second for the blocks of a row."""
         x, y = (z.reshape(*z.shape[:2], *flat(p).shape) for z, p in ((x, a), (y, b)))
         found = contracted(x, list("raif"), y, list("rbjf"), list("rabij")).real
         return found.reshape(-1, *support.shape)
 
-    term = lambda columns, data: Part((), {}, inputs, tuple(columns), data, support, a.summed_at)
+    result = lambda columns, data: Blocks(
+        (), {}, inputs, tuple(columns), data, support, a.summed_at
+    )
     if not is_known(a.rows(), b.rows()):
         left, right, real = join(a.rows(), b.rows(), count, flat(a).size + flat(b).size)
         if len(left):
             x, y = a.picked(left, real), b.picked(right, real)
-            yield term(x.columns + y.columns, products(x.data[:, None], y.data[:, None]))
+            yield result(x.columns + y.columns, products(x.data[:, None], y.data[:, None]))
         return
     tables = table(a.rows(), count), table(b.rows(), count)
     limits.spend(int(tables[0][2] @ tables[1][2]), support.size)
@@ -178,20 +212,20 @@ def _product(a: Part, b: Part) -> Iterator[Part]:
         steps = pieces.devices() * -(-len(rows) * each // (_PIECE * pieces.devices()))
         steps = steps if len(rows) * each > _AT_ONCE // pieces.devices() ** 2 else 1
         padded = np.resize(rows, (steps, -(-len(rows) // steps)))
-        (first, real), (second, also) = (_records(t, padded, n) for t, n in zip(tables, lengths))
+        (first, real), (second, also) = (_blocks_of(t, padded, n) for t, n in zip(tables, lengths))
         real &= (np.arange(padded.size) < len(rows)).reshape(steps, -1, 1)
         pairs = np.broadcast_arrays(first[..., None], second[..., None, :])
-        columns = [take(part.columns[0], at.ravel()) for part, at in zip((a, b), pairs)]
+        columns = [take(term.columns[0], at.ravel()) for term, at in zip((a, b), pairs)]
 
         def piece(k: Value, given: Values = [first, real, second, also]) -> Array:  # noqa: B006
             first, real, second, also = (x[k] if is_known(k) else jnp.asarray(x)[k] for x in given)
             return products(_padded(a, first, real), _padded(b, second, also))
 
         if steps == 1:
-            yield term(columns, piece(0))
+            yield result(columns, piece(0))
             continue
         if not is_known(*columns):
-            yield term(columns, lax.collapse(pieces.stacked(piece, steps, 1), 0, 2))
+            yield result(columns, lax.collapse(pieces.stacked(piece, steps, 1), 0, 2))
             continue
         places, targets = distinct(columns, [x.count for x in inputs])
         targets = jnp.asarray(targets.reshape(steps, -1))
@@ -199,11 +233,11 @@ def _product(a: Part, b: Part) -> Iterator[Part]:
             piece(k), mode="promise_in_bounds", wrap_negative_indices=False
         )
         zeros = jnp.zeros((len(places), *support.shape), a.data.real.dtype)
-        yield term([c[places] for c in columns], pieces.accumulated(add, zeros, steps))
+        yield result([c[places] for c in columns], pieces.accumulated(add, zeros, steps))
 
 
 def _buckets(first: np.ndarray, second: np.ndarray) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
-    """The rows in groups, each with the most records that either factor has in one of them."""
+    """The rows in groups, each with the most blocks that either factor has in one of them."""
     rows = np.flatnonzero(first * second)
     kinds = first[rows] * (second.max(initial=0) + 1) + second[rows]
     if len(np.unique(kinds)) > _EXACT_BUCKETS:
@@ -214,14 +248,14 @@ def _buckets(first: np.ndarray, second: np.ndarray) -> Iterator[tuple[np.ndarray
         yield some, (int(first[some].max()), int(second[some].max()))
 
 
-def _records(
+def _blocks_of(
     by_row: tuple[np.ndarray, ...], rows: np.ndarray, length: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """`length` records for each of the rows, and which are real. A short row repeats its last."""
+    """`length` blocks for each of the rows, and which are real. A short row repeats its last."""
     (order, starts, counts), steps, rows = by_row, np.arange(length), rows[..., None]
     return order[starts[rows] + np.minimum(steps, counts[rows] - 1)], steps < counts[rows]
 
 
-def _padded(part: Part, records: Value, real: Value) -> Array:
-    data = take(part.data, records.ravel()).reshape(*records.shape, -1)
+def _padded(term: Blocks, blocks: Value, real: Value) -> Array:
+    data = take(term.data, blocks.ravel()).reshape(*blocks.shape, -1)
     return data if is_known(real) and real.all() else jnp.where(real[..., None], data, 0)

@@ -14,8 +14,8 @@ from prim.graph.types import Eqn
 
 LARGEST = 2**30  # numbers in one array, each index counted as one
 
-# What one record of a pattern takes to sort and to look up, in numbers.
-_RECORD = 12
+# What one block of a pattern takes to sort and to look up, in numbers.
+_BLOCK = 12
 
 
 @dataclass
@@ -58,12 +58,12 @@ def at_most(each: float, total: float) -> Iterator[None]:
         _budget.reset(token)
 
 
-def spend(records: int, width: int, is_new: bool = True) -> None:
-    """Ask for an array of records of `width` numbers. New ones have no pattern yet."""
-    budget, cost = _budget.get() or _Budget(), int(records) * (width + _RECORD * is_new)
+def spend(blocks: int, width: int, is_new: bool = True) -> None:
+    """Ask for an array of blocks of `width` numbers. New ones have no pattern yet."""
+    budget, cost = _budget.get() or _Budget(), int(blocks) * (width + _BLOCK * is_new)
     budget.total -= cost
     if cost > budget.each or budget.total < 0:
-        raise TooFull(int(records) * width)
+        raise TooFull(int(blocks) * width)
 
 
 @contextmanager

@@ -18,15 +18,15 @@ from prim.graph.linearity import data_places
 from prim.graph.traits import Calculus, Layout, primitive_traits
 from prim.graph.types import Atom, Eqn, Jaxpr, Value, Values
 from prim.sparse import limits, moves
+from prim.sparse.blocks import Blocks, simplified
 from prim.sparse.indices import join, sampled, take
-from prim.sparse.parts import Part, simplified
 
 _SUMS = (lax.add_p, primitives.add_jaxvals_p, lax.sub_p)
 _SMALL = 8  # a product over this many terms is written out, so that it fuses
 
 
-class Jacobian(list[Part]):
-    """The derivative of one value, as a sum of parts."""
+class Jacobian(list[Blocks]):
+    """The derivative of one value, as a sum of terms."""
 
 
 def is_known_here(eqn: Eqn) -> bool:
@@ -61,65 +61,65 @@ class Linear:
     def _results(self, eqn: Eqn, xs: Values) -> Values:
         if not any(isinstance(x, Jacobian) for x in xs):
             return jaxprs.bind(eqn, xs)
-        given = [(i, part) for i, x in enumerate(xs) if isinstance(x, Jacobian) for part in x]
+        given = [(i, term) for i, x in enumerate(xs) if isinstance(x, Jacobian) for term in x]
         with limits.blaming(eqn, next((p.summed_at for _, p in given if p.summed_at), None)):
             if self._hook and (results := self._hook(eqn, xs)) is not None:
                 return results
             if eqn.primitive not in _SUMS:
-                given = [(i, replace(part, is_sum=False)) for i, part in given]
+                given = [(i, replace(term, is_sum=False)) for i, term in given]
             return [
-                Jacobian(simplified(self._image(eqn, xs, i, part, r) for i, part in given))
+                Jacobian(simplified(self._image(eqn, xs, i, term, r) for i, term in given))
                 if 0 not in var.aval.shape
                 else Jacobian()
                 for r, var in enumerate(eqn.outvars)
             ]
 
-    def _image(self, eqn: Eqn, xs: Values, i: int, part: Part, result: int) -> Part:
+    def _image(self, eqn: Eqn, xs: Values, i: int, term: Blocks, result: int) -> Blocks:
         layout, shape = primitive_traits(eqn).layout, eqn.outvars[result].aval.shape
         if layout is Layout.MOVES:
-            return moves.moved(part, index_maps.origins(eqn, i, self._read, result), shape)
+            return moves.moved(term, index_maps.origins(eqn, i, self._read, result), shape)
         if layout is Layout.WRITES:
             return (
-                moves.written(part, index_maps.targets(eqn, self._read), shape, eqn) if i else part
+                moves.written(term, index_maps.targets(eqn, self._read), shape, eqn) if i else term
             )
         if layout is Layout.ENTRYWISE:
-            return self._entry_by_entry(eqn, xs, i, moves.broadcast(part, shape))
+            return self._entry_by_entry(eqn, xs, i, moves.broadcast(term, shape))
         if eqn.primitive is lax.reduce_sum_p:
-            return _summed(part, eqn)
+            return _summed(term, eqn)
         return _multiplied(
-            part, eqn, i, jnp.asarray(xs[1 - i]), self._constants.support(eqn.invars[1 - i])
+            term, eqn, i, jnp.asarray(xs[1 - i]), self._constants.support(eqn.invars[1 - i])
         )
 
-    def _entry_by_entry(self, eqn: Eqn, xs: Values, i: int, part: Part) -> Part:
-        rank, dtype = len(part.shape), eqn.outvars[0].aval.dtype
+    def _entry_by_entry(self, eqn: Eqn, xs: Values, i: int, term: Blocks) -> Blocks:
+        rank, dtype = len(term.shape), eqn.outvars[0].aval.dtype
         lifted = lambda x: x.reshape((1,) * (rank - x.ndim) + x.shape)
         if eqn.primitive is lax.select_n_p:
-            return moves.masked(part, lifted(self._read(eqn.invars[0]).astype(np.int32) == i - 1))
+            return moves.masked(term, lifted(self._read(eqn.invars[0]).astype(np.int32) == i - 1))
         if eqn.primitive in _SUMS:
-            return replace(part, data=-part.data) if i and eqn.primitive is lax.sub_p else part
+            return replace(term, data=-term.data) if i and eqn.primitive is lax.sub_p else term
         if is_copy(eqn):
             return replace(
-                part, data=(part.data if dtype.kind == "c" else part.data.real).astype(dtype)
+                term, data=(term.data if dtype.kind == "c" else term.data.real).astype(dtype)
             )
         if primitive_traits(eqn).calculus is Calculus.LINEAR:
-            others = jnp.zeros_like(part.data)
+            others = jnp.zeros_like(term.data)
         else:
             if eqn.primitive is lax.mul_p:
                 nonzero = self._constants.support(eqn.invars[1 - i])
-                part = moves.masked(part, lifted(nonzero), zeroes=False)
-            others = sampled(jnp.asarray(xs[1 - i]), rank, part.at)[:, None]
-        operands = [part.data if j == i else others for j in data_places(eqn)]
-        return replace(part, data=jaxprs.bind(eqn, operands)[0])
+                term = moves.masked(term, lifted(nonzero), zeroes=False)
+            others = sampled(jnp.asarray(xs[1 - i]), rank, term.at)[:, None]
+        operands = [term.data if j == i else others for j in data_places(eqn)]
+        return replace(term, data=jaxprs.bind(eqn, operands)[0])
 
 
-def _summed(part: Part, eqn: Eqn) -> Part:
+def _summed(term: Blocks, eqn: Eqn) -> Blocks:
     axes = eqn.params["axes"]
-    kept = [axis for axis in range(len(part.shape)) if axis not in axes]
-    dense = tuple(part.place_of(axis) for axis in axes if axis not in part.at)
-    at = {b: part.at[axis] for b, axis in enumerate(kept) if axis in part.at}
-    data, support = total(part.data, [place + 1 for place in dense]), part.support.any(dense)
-    summed = replace(part, shape=eqn.outvars[0].aval.shape, at=at, data=data, support=support)
-    return replace(summed, summed_at=eqn, is_sum=True) if len(at) < len(part.at) else summed
+    kept = [axis for axis in range(len(term.shape)) if axis not in axes]
+    dense = tuple(term.place_of(axis) for axis in axes if axis not in term.at)
+    at = {b: term.at[axis] for b, axis in enumerate(kept) if axis in term.at}
+    data, support = total(term.data, [place + 1 for place in dense]), term.support.any(dense)
+    summed = replace(term, shape=eqn.outvars[0].aval.shape, at=at, data=data, support=support)
+    return replace(summed, summed_at=eqn, is_sum=True) if len(at) < len(term.at) else summed
 
 
 def total(x: Value, axes: Sequence[int]) -> Value:
@@ -148,8 +148,8 @@ def contracted(a: Value, own: list[str], b: Value, other: list[str], out: list[s
     return total(lifted(a, own) * lifted(b, other), range(len(out), len(labels)))
 
 
-def _multiplied(part: Part, eqn: Eqn, i: int, matrix: Value, known: np.ndarray) -> Part:
-    """The part of a `dot_general`'s i-th operand, times the other, whose support is `known`."""
+def _multiplied(term: Blocks, eqn: Eqn, i: int, matrix: Value, known: np.ndarray) -> Blocks:
+    """The term of a `dot_general`'s i-th operand, times the other, whose support is `known`."""
     labels: list[list[str]] = []
     for side, (paired, free, summed) in zip("lr", factors_of(eqn)):
         names = zip(("pair", side, "sum"), (paired, free, summed))
@@ -158,7 +158,7 @@ def _multiplied(part: Part, eqn: Eqn, i: int, matrix: Value, known: np.ndarray) 
     out = [f"pair{k}" for k in range(len(factors_of(eqn)[0].paired))]
     out += [label for side in labels for label in side if label[0] in "lr"]
     own, other, aval = labels[i], labels[1 - i], eqn.outvars[0].aval
-    at, dense = {own[axis]: c for axis, c in part.at.items()}, [own[axis] for axis in part.dense]
+    at, dense = {own[axis]: c for axis, c in term.at.items()}, [own[axis] for axis in term.dense]
     is_sum = any(label not in out for label in at)
     if is_sum and moves.is_thin(known):  # then its free axes are sparse too
         known = np.broadcast_to(known, matrix.shape)
@@ -172,31 +172,31 @@ def _multiplied(part: Part, eqn: Eqn, i: int, matrix: Value, known: np.ndarray) 
         keys = [
             index_maps.raveled([given[label] for label in shared], sizes) for given in (at, nonzero)
         ]
-        records, entries, real = join(keys[0], keys[1], math.prod(sizes), part.support.size)
-        part = part.picked(records, real)
-        at = {own[axis]: c for axis, c in part.at.items()}
+        blocks, entries, real = join(keys[0], keys[1], math.prod(sizes), term.support.size)
+        term = term.picked(blocks, real)
+        at = {own[axis]: c for axis, c in term.at.items()}
         at |= {x: take(nonzero[x], entries) for x in its_own if known.shape[other.index(x)] != 1}
     inner = [label for label in out if label not in at]
-    shape = (part.inputs[0].width, *(aval.shape[out.index(label)] for label in inner))
+    shape = (term.inputs[0].width, *(aval.shape[out.index(label)] for label in inner))
     rest = [label for label in other if label not in at]
-    limits.spend(len(part), math.prod(shape), is_new=False)
+    limits.spend(len(term), math.prod(shape), is_new=False)
     if any(label in at for label in other):
-        limits.spend(len(part), math.prod(matrix.shape[other.index(x)] for x in rest), is_new=False)
+        limits.spend(len(term), math.prod(matrix.shape[other.index(x)] for x in rest), is_new=False)
         matrix = sampled(matrix, len(other), {a: at[x] for a, x in enumerate(other) if x in at})
-        rest = ["record", *rest]
+        rest = ["block", *rest]
     data = contracted(
-        part.data, ["record", "block", *dense], matrix, rest, ["record", "block", *inner]
+        term.data, ["block", "group", *dense], matrix, rest, ["block", "group", *inner]
     )
     known = known.any(tuple(a for a, label in enumerate(other) if label in at))
-    labels_ = ["block", *dense], [label for label in other if label not in at], ["block", *inner]
-    numbers = [[["block", *own, *other].index(label) for label in some] for some in labels_]
-    support = np.einsum(part.support, numbers[0], known, numbers[1], numbers[2])
+    labels_ = ["group", *dense], [label for label in other if label not in at], ["group", *inner]
+    numbers = [[["group", *own, *other].index(label) for label in some] for some in labels_]
+    support = np.einsum(term.support, numbers[0], known, numbers[1], numbers[2])
     return replace(
-        part,
+        term,
         shape=aval.shape,
         at={b: at[label] for b, label in enumerate(out) if label in at},
         data=data.astype(aval.dtype),
         support=np.broadcast_to(support, shape),
-        summed_at=eqn if is_sum else part.summed_at,
+        summed_at=eqn if is_sum else term.summed_at,
         is_sum=is_sum,
     )

@@ -1,4 +1,4 @@
-"""A Jacobian's part after a move or a write, from the coordinates that `graph.index_maps` gives."""
+"""A Jacobian's term after a move or a write, from the coordinates that `graph.index_maps` gives."""
 
 import math
 from dataclasses import replace
@@ -9,8 +9,8 @@ import numpy as np
 from prim.graph.index_maps import IndexMap, grid, narrowest, numpy_for, raveled, unraveled
 from prim.graph.types import Eqn, Shape, Value
 from prim.sparse import limits
+from prim.sparse.blocks import Blocks
 from prim.sparse.indices import is_known, join, sampled, take
-from prim.sparse.parts import Part
 
 # Where no more than this share of a long dense axis is other than 0, it is made sparse.
 _THIN, _LONG = 1 / 8, 16
@@ -35,80 +35,80 @@ def _any_but(mask: Value, axes: list[int]) -> Value:
     return mask.any(tuple(a for a in range(mask.ndim) if a not in axes), keepdims=True)
 
 
-def masked(part: Part, mask: Value, zeroes: bool = True) -> Part:
-    """The part where a mask of the value's rank is true. What is known to be false is dropped.
+def masked(term: Blocks, mask: Value, zeroes: bool = True) -> Blocks:
+    """The term where a mask of the value's rank is true. What is known to be false is dropped.
 
     If `zeroes` is false, the caller sees to it that the rest of the masked entries are 0.
     """
-    rank = len(part.shape)
+    rank = len(term.shape)
     if is_known(mask):
         if (mask := narrowest(np.asarray(mask))).all():
-            return part
-        dense = [axis for axis in _varying(mask) if axis not in part.at]
+            return term
+        dense = [axis for axis in _varying(mask) if axis not in term.at]
         if is_thin(mask):
-            part = part.with_sparse(dense)
-        if is_known(rows := sampled(mask, rank, part.at)):
-            part = part.where(rows.reshape(len(rows), -1).any(1))
-            rows = sampled(mask, rank, part.at)
-            part = replace(part, support=part.support & rows.any(0))
+            term = term.with_sparse(dense)
+        if is_known(rows := sampled(mask, rank, term.at)):
+            term = term.where(rows.reshape(len(rows), -1).any(1))
+            rows = sampled(mask, rank, term.at)
+            term = replace(term, support=term.support & rows.any(0))
             zeroes = zeroes and not rows.all()
     if not zeroes:
-        return part
-    return replace(part, data=jnp.where(sampled(mask, rank, part.at)[:, None], part.data, 0))
+        return term
+    return replace(term, data=jnp.where(sampled(mask, rank, term.at)[:, None], term.data, 0))
 
 
-def broadcast(part: Part, shape: Shape) -> Part:
-    if part.shape == shape:
-        return part
-    own = grid(shape)[len(shape) - len(part.shape) :]
-    coordinates = [c if n != 1 else np.int32(0) for c, n in zip(own, part.shape)]
-    return moved(part, IndexMap(coordinates, np.True_), shape)
+def broadcast(term: Blocks, shape: Shape) -> Blocks:
+    if term.shape == shape:
+        return term
+    own = grid(shape)[len(shape) - len(term.shape) :]
+    coordinates = [c if n != 1 else np.int32(0) for c, n in zip(own, term.shape)]
+    return moved(term, IndexMap(coordinates, np.True_), shape)
 
 
-def moved(part: Part, origins: IndexMap, shape: Shape) -> Part:
-    """For a value of `shape` whose entries are copies of those of the part's value."""
+def moved(term: Blocks, origins: IndexMap, shape: Shape) -> Blocks:
+    """For a value of `shape` whose entries are copies of those of the term's value."""
     (coordinates, valid), rank = origins, len(shape)
     valid = valid.reshape((1,) * (rank - valid.ndim) + valid.shape)
-    axes = sorted({b for axis in part.at for b in _varying(coordinates[axis])})
-    by_record = [a for a in part.dense if not {*axes}.isdisjoint(_varying(coordinates[a]))]
-    if (ready := part.ready_for(a for a in by_record if is_known(coordinates[a]))) is not part:
+    axes = sorted({b for axis in term.at for b in _varying(coordinates[axis])})
+    by_record = [a for a in term.dense if not {*axes}.isdisjoint(_varying(coordinates[a]))]
+    if (ready := term.ready_for(a for a in by_record if is_known(coordinates[a]))) is not term:
         return moved(ready, origins, shape)
     if is_known(valid) and is_thin(_any_but(valid, [b for b in range(rank) if b not in axes])):
         axes = sorted({*axes, *_varying(valid)})
-    dense, old = [b for b in range(rank) if b not in axes], part
-    width = part.inputs[0].width * math.prod(shape[b] for b in dense)
-    own = {_own_axis(coordinates[axis], part.shape[axis]): index for axis, index in part.at.items()}
-    if set(own) == set(axes) and len(own) == len(part.at):
+    dense, old = [b for b in range(rank) if b not in axes], term
+    width = term.inputs[0].width * math.prod(shape[b] for b in dense)
+    own = {_own_axis(coordinates[axis], term.shape[axis]): index for axis, index in term.at.items()}
+    if set(own) == set(axes) and len(own) == len(term.at):
         at = {b: own[b] for b in axes}
-        limits.spend(len(part), width, is_new=False)
+        limits.spend(len(term), width, is_new=False)
     else:
         sizes = tuple(shape[b] for b in axes)
         full = [n if b in axes else 1 for b, n in enumerate(shape)]
-        rows = raveled([coordinates[axis] for axis in part.axes], part.sizes)
+        rows = raveled([coordinates[axis] for axis in term.axes], term.sizes)
         rows, kept = numpy_for(rows).broadcast_to(rows, full).ravel(), None
         if is_known(valid) and not (rows_valid := _any_but(valid, axes)).all():
             kept = np.flatnonzero(np.broadcast_to(rows_valid, full)).astype(np.int32)
             rows = take(rows, kept)
-        places, records, real = join(rows, part.rows(), math.prod(part.sizes), width)
+        places, blocks, real = join(rows, term.rows(), math.prod(term.sizes), width)
         at = dict(zip(axes, unraveled(places if kept is None else take(kept, places), sizes)))
-        part = replace(part, at={}).picked(records, real)
+        term = replace(term, at={}).picked(blocks, real)
     inner = [sampled(coordinates[axis], rank, at) for axis in old.dense]
-    data, support = _within_records(part, inner, valid, dense, tuple(shape[b] for b in dense))
-    return masked(replace(part, shape=shape, at=at, data=data, support=support), valid)
+    data, support = _within_blocks(term, inner, valid, dense, tuple(shape[b] for b in dense))
+    return masked(replace(term, shape=shape, at=at, data=data, support=support), valid)
 
 
-def _within_records(
-    part: Part, coordinates: list[Value], valid: Value, dense: list[int], shape: Shape
+def _within_blocks(
+    term: Blocks, coordinates: list[Value], valid: Value, dense: list[int], shape: Shape
 ) -> tuple[Value, np.ndarray]:
     """The data and the support, moved along the dense axes."""
-    (count, width), sizes = part.data.shape[:2], part.data.shape[2:]
-    if any(len(c) != 1 or not is_known(c) for c in coordinates):  # each record in its own way
+    (count, width), sizes = term.data.shape[:2], term.data.shape[2:]
+    if any(len(c) != 1 or not is_known(c) for c in coordinates):  # each block in its own way
         flat = raveled(coordinates, sizes)
         flat = (
             numpy_for(flat).broadcast_to(flat, (count, *shape)).reshape(count, 1, math.prod(shape))
         )
-        data = jnp.take_along_axis(part.data.reshape(count, width, math.prod(sizes)), flat, 2)
-        support = part.support.reshape(width, -1).any(1).reshape(width, *[1] * len(shape))
+        data = jnp.take_along_axis(term.data.reshape(count, width, math.prod(sizes)), flat, 2)
+        support = term.support.reshape(width, -1).any(1).reshape(width, *[1] * len(shape))
         return data.reshape(count, width, *shape), np.broadcast_to(support, (width, *shape))
     box = [slice(0, n) for n in shape]  # a concatenation's operand fills only this, and is padded
     for k, b in enumerate(dense):
@@ -127,7 +127,7 @@ def _within_records(
         x = xp.broadcast_to(_reindexed(x, coordinates, len(shape)), (*lead, *inside))
         return xp.pad(x, [(0, 0)] * len(lead) + edges) if inside != shape else x
 
-    return move(part.data), move(part.support)
+    return move(term.data), move(term.support)
 
 
 def _reindexed(x: Value, coordinates: list[np.ndarray], rank: int) -> Value:
@@ -145,26 +145,26 @@ def _reindexed(x: Value, coordinates: list[np.ndarray], rank: int) -> Value:
     return take(rows, flat, lead).reshape(*x.shape[:lead], *shape)
 
 
-def written(part: Part, targets: IndexMap, shape: Shape, eqn: Eqn) -> Part:
-    """For a value of `shape` that the part's value is added into."""
-    (coordinates, valid), rank = targets, len(part.shape)
+def written(term: Blocks, targets: IndexMap, shape: Shape, eqn: Eqn) -> Blocks:
+    """For a value of `shape` that the term's value is added into."""
+    (coordinates, valid), rank = targets, len(term.shape)
     own = {axis: _own_axis(c, n) for axis, (c, n) in enumerate(zip(coordinates, shape)) if n != 1}
-    used = [*part.at, *(b for c in coordinates for b in _varying(c))]
+    used = [*term.at, *(b for c in coordinates for b in _varying(c))]
     dense = {a: b for a, b in own.items() if b is not None and used.count(b) == 1}
-    if (ready := part.ready_for(set(range(rank)) - set(dense.values()))) is not part:
+    if (ready := term.ready_for(set(range(rank)) - set(dense.values()))) is not term:
         return written(ready, targets, shape, eqn)
-    is_shuffled = lambda c: not is_known(c) and not {*part.dense}.isdisjoint(_varying(c))
+    is_shuffled = lambda c: not is_known(c) and not {*term.dense}.isdisjoint(_varying(c))
     short = [a for a, c in enumerate(coordinates) if is_shuffled(c) and shape[a] <= _LONG]
-    part = part.with_sparse(set(range(rank)) - set(dense.values()))
-    part = masked(part, valid.reshape((1,) * (rank - valid.ndim) + valid.shape))
+    term = term.with_sparse(set(range(rank)) - set(dense.values()))
+    term = masked(term, valid.reshape((1,) * (rank - valid.ndim) + valid.shape))
     at = {}
     for axis in own.keys() - dense.keys():
-        index = sampled(coordinates[axis], rank, part.at)
-        at[axis] = numpy_for(index).broadcast_to(index.reshape(len(index)), (len(part),))
-    inner = [part.inputs[0].width, *(n for axis, n in enumerate(shape) if axis not in at)]
-    order = [0, *(part.place_of(dense[axis]) for axis in sorted(dense))]
-    order += [place for place in range(part.support.ndim) if place not in order]
-    data = part.data.transpose(0, *(place + 1 for place in order)).reshape(len(part), *inner)
-    support = part.support.transpose(order).reshape(inner)
-    part = replace(part, shape=shape, at=at, data=data, support=support)
-    return replace(part.with_dense(short), summed_at=eqn, is_sum=True)
+        index = sampled(coordinates[axis], rank, term.at)
+        at[axis] = numpy_for(index).broadcast_to(index.reshape(len(index)), (len(term),))
+    inner = [term.inputs[0].width, *(n for axis, n in enumerate(shape) if axis not in at)]
+    order = [0, *(term.place_of(dense[axis]) for axis in sorted(dense))]
+    order += [place for place in range(term.support.ndim) if place not in order]
+    data = term.data.transpose(0, *(place + 1 for place in order)).reshape(len(term), *inner)
+    support = term.support.transpose(order).reshape(inner)
+    term = replace(term, shape=shape, at=at, data=data, support=support)
+    return replace(term.with_dense(short), summed_at=eqn, is_sum=True)

@@ -154,10 +154,10 @@ def _arrays(
             else y
         ]
     empty = cache(lambda shape, dtype: jnp.zeros(shape, dtype))
-    for out, parts in zip(jaxpr.out_avals, tensors.derivatives(jaxpr, args, active, order, sparse)):
+    for out, terms in zip(jaxpr.out_avals, tensors.derivatives(jaxpr, args, active, order, sparse)):
         by_inputs = defaultdict(list)
-        for part in parts:
-            by_inputs[tuple(x.place for x in part.inputs)].append(part)
+        for term in terms:
+            by_inputs[tuple(x.place for x in term.inputs)].append(term)
         for places in itertools.product(range(len(xs)), repeat=order):
             shapes, some = [xs[i].shape for i in places], by_inputs.get(places)
             shape, dtype, is_unique = sum(shapes, out.shape), xs[places[0]].dtype, True

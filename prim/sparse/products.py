@@ -16,8 +16,8 @@ from prim.graph.index_maps import unraveled
 from prim.graph.types import Array, Jaxpr, Mask, Values
 from prim.graph.values import selected
 from prim.sparse import colouring, limits, linearize, pieces
+from prim.sparse.blocks import Blocks, Input
 from prim.sparse.indices import table, take
-from prim.sparse.parts import Input, Part
 from prim.sparse.pattern import Pattern
 
 FEW = 32  # passes. With no more, a dense result is not looked at for sparsity.
@@ -97,7 +97,7 @@ class Products:
         self.passes = np.bincount(rows[~self._is_long], minlength=1).max()
         self.passes += np.bincount(columns[self._is_long], minlength=1).max()
 
-    def parts(self, args: Values) -> list[list[Part]]:
+    def terms(self, args: Values) -> list[list[Blocks]]:
         """For each result."""
         if self._too_full:
             raise self._too_full
@@ -112,7 +112,7 @@ class Products:
         ways = [(~self._is_long, self.linear, rows, columns, self._columns)]
         if self._is_long.any():
             ways.append((self._is_long, self._transpose, columns, rows, self._rows))
-        found: list[list[Part]] = [[] for _ in self._jaxpr.outvars]
+        found: list[list[Blocks]] = [[] for _ in self._jaxpr.outvars]
         for chosen, linear, outs, ins, count in (way for way in ways if way[0].any()):
             colours = colouring.colours(outs[chosen], ins[chosen], count)
             colours = np.where(np.bincount(ins[chosen], minlength=count), colours, -1)
@@ -120,23 +120,23 @@ class Products:
             products = self._run(linear, args, colours)
             places = colours[ins[chosen]] * products.shape[1] + outs[chosen]
             pair = (rows[chosen], columns[chosen])[:: -1 if self.is_reversed else 1]
-            for k, part in by_arrays(
+            for k, term in by_arrays(
                 partial(take, products.ravel()), places, *pair, self._jaxpr, self._xs
             ):
-                found[k].append(part)
+                found[k].append(term)
         return found
 
-    def _whole(self, products: Array) -> list[list[Part]]:
+    def _whole(self, products: Array) -> list[list[Blocks]]:
         outs, matrix = self._jaxpr.out_avals, products.T if self.is_reversed else products
         split = lambda x, avals, axis: lax.split(x, [a.size for a in avals], axis) if avals else []
 
-        def part(place: int, out: Array, block: Array) -> Part:
+        def term(place: int, out: Array, block: Array) -> Blocks:
             data, x = block.reshape(1, len(block), *out.shape), Input(place, 1, len(block))
             support = np.broadcast_to(True, data.shape[1:])
-            return Part(out.shape, {}, (x,), (np.zeros(1, np.int32),), data, support)
+            return Blocks(out.shape, {}, (x,), (np.zeros(1, np.int32),), data, support)
 
         return [
-            [part(i, out, block) for i, block in enumerate(split(band, self._xs, 0)) if block.size]
+            [term(i, out, block) for i, block in enumerate(split(band, self._xs, 0)) if block.size]
             for out, band in zip(outs, split(matrix, outs, 1))
         ]
 
@@ -179,7 +179,7 @@ def by_arrays(
     columns: np.ndarray,
     jaxpr: Jaxpr,
     xs: Values,
-) -> list[tuple[int, Part]]:
+) -> list[tuple[int, Blocks]]:
     """Entries of the whole Jacobian, which `read` finds at their places, by result and input."""
     outs, firsts = _starts(jaxpr.out_avals), _starts(xs)
     ks, inputs = (
@@ -198,6 +198,6 @@ def by_arrays(
         )
         x = Input(i, xs[i].size, 1)
         found.append(
-            (k, Part(shape, at, (x,), (column,), data.reshape(-1, *ones), np.ones(ones, bool)))
+            (k, Blocks(shape, at, (x,), (column,), data.reshape(-1, *ones), np.ones(ones, bool)))
         )
     return found

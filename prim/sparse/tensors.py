@@ -1,4 +1,4 @@
-"""A jaxpr's derivative tensors of any order, as parts and as BCOO arrays."""
+"""A jaxpr's derivative tensors of any order, as terms and as BCOO arrays."""
 
 import math
 from collections import defaultdict
@@ -16,12 +16,12 @@ from prim.graph.index_maps import grid, numpy_for, unraveled
 from prim.graph.types import Array, Eqn, Jaxpr, Mask, Shape, Value, Values, Var
 from prim.graph.values import selected
 from prim.sparse import assembly, limits, linearize, lowering
+from prim.sparse.blocks import Blocks, Input, by_entries, grouped, joined, merged, seed
 from prim.sparse.indices import is_known, take
 from prim.sparse.linear import Jacobian, Linear
-from prim.sparse.parts import Input, Part, by_entries, grouped, joined, merged, seed
 from prim.sparse.products import FEW, Products, size_of
 
-_WIDEST = 4  # entries in a block of inputs
+_WIDEST = 4  # entries in a group of inputs
 
 
 _SHORT = 100  # equations, with which assembly is tried before the pattern is known
@@ -32,28 +32,28 @@ _FEW_COLOURS = 16
 
 def derivatives(
     jaxpr: Jaxpr, args: Values, active: Mask, order: int, exact: bool
-) -> list[list[Part]]:
-    """For each result, the parts of its derivative of this order in the active inputs.
+) -> list[list[Blocks]]:
+    """For each result, the terms of its derivative of this order in the active inputs.
 
-    Unless the pattern must be `exact`, a part may be one dense block.
+    Unless the pattern must be `exact`, a term may be one dense block.
     """
-    jaxpr, args = _in_blocks(lowering.inline_control_flow(jaxpr, active), args, active)
+    jaxpr, args = _in_groups(lowering.inline_control_flow(jaxpr, active), args, active)
     return _of_order(jaxpr, args, active, order, exact, True)
 
 
-def _seeds(avals: Values) -> list[Part]:
-    widths = (aval.shape[-1] if _has_blocks(aval.shape) else 1 for aval in avals)
+def _seeds(avals: Values) -> list[Blocks]:
+    widths = (aval.shape[-1] if _has_groups(aval.shape) else 1 for aval in avals)
     return [
         seed(Input(place, aval.size // width, width), aval.shape, aval.dtype)
         for place, (aval, width) in enumerate(zip(avals, widths))
     ]
 
 
-def _has_blocks(shape: Shape) -> bool:
+def _has_groups(shape: Shape) -> bool:
     return len(shape) > 1 and 0 < shape[-1] <= _WIDEST < math.prod(shape[:-1])
 
 
-def _in_blocks(jaxpr: Jaxpr, args: Values, active: Mask) -> tuple[Jaxpr, Values]:
+def _in_groups(jaxpr: Jaxpr, args: Values, active: Mask) -> tuple[Jaxpr, Values]:
     """An input that is only ever reshaped, as SciPy's flat vectors are, is taken in that shape."""
     views: dict[Var, Eqn] = {}
     users = defaultdict[Var, list[Eqn]](list)
@@ -83,13 +83,13 @@ def _cheapest(
     jaxpr: Jaxpr,
     active: Mask,
     exact: bool,
-    assemble: Callable[[Jaxpr], list[list[Part]]],
-    plan: Callable[[], tuple[Products, Callable[[], list[list[Part]]]]],
-) -> list[list[Part]]:
+    assemble: Callable[[Jaxpr], list[list[Blocks]]],
+    plan: Callable[[], tuple[Products, Callable[[], list[list[Blocks]]]]],
+) -> list[list[Blocks]]:
     """By assembly, if that saves enough work to be worth its longer program. Else by products."""
     size, columns = size_of(jaxpr), sum(a.size for a in selected(jaxpr.in_avals, active))
 
-    def assembled(passes: int, longest: float) -> list[list[Part]] | None:
+    def assembled(passes: int, longest: float) -> list[list[Blocks]] | None:
         try:
             with limits.at_most(limits.LARGEST, 4 * passes * size + 2**20), limits.tentatively():
                 short = lowering.for_assembly(jaxpr, active)
@@ -118,18 +118,18 @@ def _cheapest(
 
 def _of_order(
     jaxpr: Jaxpr, args: Values, active: Mask, order: int, exact: bool, is_first: bool = False
-) -> list[list[Part]]:
+) -> list[list[Blocks]]:
     seeds = lambda: _seeds(selected(jaxpr.in_avals, active))
     if order == 1:
 
-        def jacobian(short: Jaxpr) -> list[list[Part]]:
+        def jacobian(short: Jaxpr) -> list[list[Blocks]]:
             linear = lowering.linearized(short, active)
-            run = Linear(linear, args + [Jacobian([part]) for part in seeds()])
+            run = Linear(linear, args + [Jacobian([term]) for term in seeds()])
             return list(map(run.jacobian, linear.outvars))
 
-        def plan() -> tuple[Products, Callable[[], list[list[Part]]]]:
+        def plan() -> tuple[Products, Callable[[], list[list[Blocks]]]]:
             products = Products(jaxpr, active, exact, is_first)
-            return products, lambda: products.parts(args)
+            return products, lambda: products.terms(args)
 
         rows, columns = (
             sum(a.size for a in x) for x in (jaxpr.out_avals, selected(jaxpr.in_avals, active))
@@ -140,24 +140,24 @@ def _of_order(
         products, by_products = plan()
         return _by_cones(jaxpr, args, active, products) or by_products()
 
-    def hessian(short: Jaxpr) -> list[list[Part]]:
+    def hessian(short: Jaxpr) -> list[list[Blocks]]:
         count, found = len(short.outvars), []
         for k, aval in enumerate(short.out_avals):
             alone = jaxprs.dce(short, tuple(i == k for i in range(count)))
             lifted = lambda x, shape=aval.shape: x.reshape(*x.shape, *shape)
-            parts = assembly.hessian(alone, args, active, seeds())
+            terms = assembly.hessian(alone, args, active, seeds())
             found.append(
                 [
                     replace(p, shape=aval.shape, data=lifted(p.data), support=lifted(p.support))
-                    for p in parts
+                    for p in terms
                 ]
             )
         return found
 
-    def plan_from_gradient() -> tuple[Products, Callable[[], list[list[Part]]]]:
+    def plan_from_gradient() -> tuple[Products, Callable[[], list[list[Blocks]]]]:
         data, raised = _lower_order(jaxpr, args, active, order, is_first)
         products = Products(data, active, exact, False)
-        return products, lambda: raised(products.parts(args))
+        return products, lambda: raised(products.terms(args))
 
     if order == 2 and all(aval.size == 1 for aval in jaxpr.out_avals):
         return _cheapest(jaxpr, active, exact, hessian, plan_from_gradient)
@@ -167,7 +167,7 @@ def _of_order(
 
 def _by_cones(
     jaxpr: Jaxpr, args: Values, active: Mask, products: Products
-) -> list[list[Part]] | None:
+) -> list[list[Blocks]] | None:
     """A few rows by assembly in reverse mode, which computes each only where it is not zero."""
     pattern, cost = products.pattern, products.passes * size_of(jaxpr)
     is_worth_it = (
@@ -179,121 +179,121 @@ def _by_cones(
         or len(jaxpr.eqns) > longest
     ):
         return None
-    found: list[list[Part]] = [[] for _ in jaxpr.outvars]
+    found: list[list[Blocks]] = [[] for _ in jaxpr.outvars]
     with (
         suppress(*linearize.ERRORS),
         limits.at_most(limits.LARGEST, 4 * cost),
         limits.tentatively(),
     ):
         linear = lowering.simplified(products.linear, len(args))
-        run = Linear(linear, args + [Jacobian([part]) for part in _seeds(jaxpr.out_avals)])
+        run = Linear(linear, args + [Jacobian([term]) for term in _seeds(jaxpr.out_avals)])
         for place, atom in enumerate(linear.outvars):
-            for part in map(by_entries, map(joined, grouped(run.jacobian(atom), by_axes=False))):
-                k, x = part.inputs[0].place, Input(place, atom.aval.size, 1)
+            for term in map(by_entries, map(joined, grouped(run.jacobian(atom), by_axes=False))):
+                k, x = term.inputs[0].place, Input(place, atom.aval.size, 1)
                 shape = jaxpr.out_avals[k].shape
                 at = {
-                    a: c for a, c in enumerate(unraveled(part.columns[0], shape)) if shape[a] != 1
+                    a: c for a, c in enumerate(unraveled(term.columns[0], shape)) if shape[a] != 1
                 }
                 ones = (1,) * (1 + len(shape) - len(at))
-                data = part.data.reshape(-1, *ones)
-                found[k].append(Part(shape, at, (x,), (part.rows(),), data, np.ones(ones, bool)))
+                data = term.data.reshape(-1, *ones)
+                found[k].append(Blocks(shape, at, (x,), (term.rows(),), data, np.ones(ones, bool)))
         return found
     return None
 
 
 def _lower_order(
     jaxpr: Jaxpr, args: Values, active: Mask, order: int, is_first: bool
-) -> tuple[Jaxpr, Callable[[list[list[Part]]], list[list[Part]]]]:
+) -> tuple[Jaxpr, Callable[[list[list[Blocks]]], list[list[Blocks]]]]:
     """Each order is the Jacobian of the data of the order before, taken before that is added up.
 
-    Returns the jaxpr of that data, and the function from its Jacobian to this order's parts.
+    Returns the jaxpr of that data, and the function from its Jacobian to this order's terms.
     """
-    lower: list[tuple[int, Part]] = []
+    lower: list[tuple[int, Blocks]] = []
 
     def data_and_indices(*xs: Value) -> Values:
         results = _of_order(jaxpr, list(xs), active, order - 1, False, is_first)
-        lower.extend((k, part) for k, parts in enumerate(results) for part in parts)
-        indices = [index for _, part in lower for index in part.indices if not is_known(index)]
-        return [part.data for _, part in lower] + indices
+        lower.extend((k, term) for k, terms in enumerate(results) for term in terms)
+        indices = [index for _, term in lower for index in term.indices if not is_known(index)]
+        return [term.data for _, term in lower] + indices
 
     both = tracing.trace(data_and_indices, jaxpr.in_avals).jaxpr
     is_data = tuple(i < len(lower) for i in range(len(both.outvars)))
 
-    def raised(slopes: list[list[Part]]) -> list[list[Part]]:
+    def raised(slopes: list[list[Blocks]]) -> list[list[Blocks]]:
         traced = iter(jaxprs.evaluate(jaxprs.dce(both, tuple(not d for d in is_data)), args))
-        found: list[list[Part]] = [[] for _ in jaxpr.outvars]
-        for (k, part), some in zip(lower, slopes):
-            indices = [index if is_known(index) else next(traced) for index in part.indices]
-            found[k] += [_raised(part, indices, slope) for slope in some]
+        found: list[list[Blocks]] = [[] for _ in jaxpr.outvars]
+        for (k, term), some in zip(lower, slopes):
+            indices = [index if is_known(index) else next(traced) for index in term.indices]
+            found[k] += [_raised(term, indices, slope) for slope in some]
         lower.clear()
         return list(map(merged, found))
 
     return jaxprs.dce(both, is_data), raised
 
 
-def _raised(part: Part, indices: Values, slope: Part) -> Part:
-    """A part of the next order, from a part of the Jacobian of another's data."""
-    order, slope = len(part.inputs), slope.with_sparse([0])
-    is_kept = lambda k: slope.support.size > 1 and part.inputs[k].width <= _WIDEST
+def _raised(term: Blocks, indices: Values, slope: Blocks) -> Blocks:
+    """A term of the next order, from a term of the Jacobian of another's data."""
+    order, slope = len(term.inputs), slope.with_sparse([0])
+    is_kept = lambda k: slope.support.size > 1 and term.inputs[k].width <= _WIDEST
     slope = slope.with_dense(k + 1 for k in range(order) if is_kept(k))  # a group stays dense
     data, support = slope.data, slope.support
-    records = slope.at.get(0, np.zeros(len(slope), np.int32))
+    blocks = slope.at.get(0, np.zeros(len(slope), np.int32))
     if 0 not in slope.at:
         data, support = data[:, :, 0], support[:, 0]
-    indices, inputs = [take(index, records) for index in indices], list(part.inputs)
-    at, columns = dict(zip(part.axes, indices)), indices[len(part.at) :]
+    indices, inputs = [take(index, blocks) for index in indices], list(term.inputs)
+    at, columns = dict(zip(term.axes, indices)), indices[len(term.at) :]
     split = [k for k in range(order) if k + 1 in slope.at]
     for k in split:
         columns[k] = columns[k] * inputs[k].width + slope.at[k + 1]
         inputs[k] = Input(inputs[k].place, inputs[k].count * inputs[k].width, 1)
-    at |= {part.dense[a - 1 - order]: c for a, c in slope.at.items() if a > order}
-    own = np.expand_dims(part.support.any(tuple(a - 1 for a in slope.at if a)), split)
+    at |= {term.dense[a - 1 - order]: c for a, c in slope.at.items() if a > order}
+    own = np.expand_dims(term.support.any(tuple(a - 1 for a in slope.at if a)), split)
     data, support = (
         jnp.expand_dims(data, [k + 2 for k in split]),
         np.expand_dims(support, [k + 1 for k in split]),
     )
-    return Part(
-        part.shape,
+    return Blocks(
+        term.shape,
         at,
         (*inputs, *slope.inputs),
         (*columns, *slope.columns),
         jnp.moveaxis(data, 1, order + 1),
         np.moveaxis(support & own, 0, order),
-        slope.summed_at or part.summed_at,
+        slope.summed_at or term.summed_at,
     )
 
 
-def as_array(parts: Sequence[Part]) -> Array | None:
-    """The derivative with its inputs flat, if its one part is one dense block."""
-    if len(parts) != 1 or parts[0].at or any(x.count != 1 for x in parts[0].inputs):
+def as_array(terms: Sequence[Blocks]) -> Array | None:
+    """The derivative with its inputs flat, if its one term is one dense block."""
+    if len(terms) != 1 or terms[0].at or any(x.count != 1 for x in terms[0].inputs):
         return None
-    (part,), order = parts, len(parts[0].inputs)
-    if len(part) != 1 or not part.support.all():
+    (term,), order = terms, len(terms[0].inputs)
+    if len(term) != 1 or not term.support.all():
         return None
-    return jnp.moveaxis(part.data[0], range(order), range(-order, 0))
+    return jnp.moveaxis(term.data[0], range(order), range(-order, 0))
 
 
-def coordinates(parts: Sequence[Part], shapes: Sequence[Shape]) -> tuple[Array, Value, bool]:
-    """(the entries, their indices, whether none repeats), for parts in inputs of these shapes."""
-    stored = sum(len(part) * part.support.size for part in parts)
-    needed = sum(len(part) * np.count_nonzero(part.support) for part in parts)
-    if needed < 0.9 * stored or len({part.inputs for part in parts}) > 1:
-        parts = list(map(by_entries, parts))
-    part = joined(parts, by_diagonals=True)
-    rank = len(part.shape) + sum(map(len, shapes))
-    limits.spend(part.data.size, 1 + rank, is_new=False)
-    lifted = lambda index: index.reshape(-1, *[1] * part.support.ndim)
-    within = [c[None] for c in grid(part.support.shape)]
+def coordinates(terms: Sequence[Blocks], shapes: Sequence[Shape]) -> tuple[Array, Value, bool]:
+    """(the entries, their indices, whether none repeats), for terms in inputs of these shapes."""
+    stored = sum(len(term) * term.support.size for term in terms)
+    needed = sum(len(term) * np.count_nonzero(term.support) for term in terms)
+    if needed < 0.9 * stored or len({term.inputs for term in terms}) > 1:
+        terms = list(map(by_entries, terms))
+    term = joined(terms, by_diagonals=True)
+    rank = len(term.shape) + sum(map(len, shapes))
+    limits.spend(term.data.size, 1 + rank, is_new=False)
+    lifted = lambda index: index.reshape(-1, *[1] * term.support.ndim)
+    within = [c[None] for c in grid(term.support.shape)]
     axes = [
-        lifted(part.at[axis]) if axis in part.at else within[part.place_of(axis)]
-        for axis in range(len(part.shape))
+        lifted(term.at[axis]) if axis in term.at else within[term.place_of(axis)]
+        for axis in range(len(term.shape))
     ]
-    for column, x, shape, inner in zip(part.columns, part.inputs, shapes, within):
+    for column, x, shape, inner in zip(term.columns, term.inputs, shapes, within):
         if shape[-1:] == (x.width,):
             axes += [*unraveled(lifted(column), shape[:-1]), inner]
         else:
             axes += unraveled(lifted(column) * x.width + inner, shape)
     xp = numpy_for(*axes)
-    wide = [xp.broadcast_to(axis, part.data.shape).astype(np.int32) for axis in axes]
-    indices = xp.stack(wide, -1) if wide else np.zeros((part.data.size, 0), np.int32)
-    return part.data.ravel(), indices.reshape(part.data.size, rank), xp is np
+    wide = [xp.broadcast_to(axis, term.data.shape).astype(np.int32) for axis in axes]
+    indices = xp.stack(wide, -1) if wide else np.zeros((term.data.size, 0), np.int32)
+    return term.data.ravel(), indices.reshape(term.data.size, rank), xp is np

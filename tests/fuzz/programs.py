@@ -15,18 +15,22 @@ from prim.sparse import assembly, regions, tensors
 
 N = 8
 KEEP, ROWS = np.array([True, False, True]), np.arange(N) % 3 != 1
-TO, FROM = np.array([1, 1, 7, 0, 99, 4, 2, 2]), np.array([2, 2, 0, 5, 7, 6, 1, 3])
+TO, FROM = np.int32([1, 1, 7, 0, 99, 4, 2, 2]), np.int32([2, 2, 0, 5, 7, 6, 1, 3])
 BAND = (np.eye(N) - np.eye(N, k=1) / 2).tolist()
 W = np.cos(np.arange(9)).reshape(3, 3).tolist()
 
 
-def halved(f, wrap=jax.custom_jvp):
+def halved(f):
     """With a wrong rule, which shows if it is bypassed."""
-    g = wrap(f)
-    if wrap is jax.custom_jvp:
-        g.defjvp(lambda xs, ts: (g(*xs), jax.jvp(f, xs, ts)[1] / 2))
-    else:
-        g.defvjp(lambda x: (f(x), x), lambda x, t: jax.vjp(f, x)[1](t / 2))
+    g = jax.custom_jvp(f)
+    g.defjvp(lambda xs, ts: (g(*xs), jax.jvp(f, xs, ts)[1] / 2))
+    return g
+
+
+def backward_only(f):
+    """With a body that has no derivative, which shows likewise."""
+    g = jax.custom_vjp(lambda x: lax.stop_gradient(f(x)))
+    g.defvjp(lambda x: (f(x), x), lambda x, t: jax.vjp(f, x)[1](t))
     return g
 
 
@@ -51,7 +55,7 @@ STEPS = [
     lambda a, b: jax.nn.relu(a - 0.2) + jax.nn.softplus(b),
     lambda a, b: halved(jax.nn.softplus)(a) * KEEP + b,
     lambda a, b: halved(lambda x: jnp.sin(x[::-1]))(a),
-    lambda a, b: halved(lambda x: jnp.sin(x) * x[:, :1], jax.custom_vjp)(a),
+    lambda a, b: backward_only(lambda x: jnp.sin(x) * x[:, :1])(a),
     lambda a, b: a * jnp.cos(lax.stop_gradient(b)),
     lambda a, b: jnp.sin(a @ jnp.array(W)) * b,
     lambda a, b: jnp.array(BAND) @ jnp.sin(a),
@@ -61,6 +65,8 @@ STEPS = [
     lambda a, b: jnp.take(a, TO, 0, fill_value=0.5) * b,
     lambda a, b: jnp.take_along_axis(a, jnp.argsort(b + np.arange(3) / 7, 1), 1),
     lambda a, b: a.at[TO].add(jnp.sin(b)),
+    lambda a, b: jnp.sin(a.at[TO].add(b * b, mode="promise_in_bounds")),
+    lambda a, b: jnp.sin(jax.ops.segment_sum(a[TO] * b, FROM, N)),
     lambda a, b: a.at[TO].subtract(b * b),
     lambda a, b: a.at[TO.astype(np.uint8)].add(b, mode="clip"),
     lambda a, b: a.at[FROM[1:5], 1:].set(b[:4, :2] ** 2),

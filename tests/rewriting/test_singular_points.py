@@ -9,8 +9,11 @@ from jax import lax
 from jax.scipy import stats
 from jax.scipy.spatial.transform import Rotation
 from transformations import forward, repeat
+from uncompiled import uncompiled
 
 import prim
+from prim.graph import walker
+from prim.rewriting.limits import radius
 
 array, exp, norm, relu, where = jnp.array, jnp.exp, jnp.linalg.norm, jax.nn.relu, jnp.where
 POINTS = np.array([[0.0, 0], [3, 4]])
@@ -154,3 +157,42 @@ def test_code_with_no_such_point_pays_nothing():
     args = np.eye(4, dtype=np.float32), np.ones((3, 4), np.float32)
     text = str(jax.make_jaxpr(prim.rewrite(f))(*args))
     assert "bool" not in text and "_powers" not in text
+
+
+# name -> (a function of the norm, a norm at which a series round 0 says nothing of it)
+FAR = {
+    "shell": (lambda r: exp(-10 * (r - 10) ** 2), 10.2),
+    "cutoff": (lambda r: 1 / (1 + exp(400 * (r - 2))), 2.002),
+    "shell on a slope": (lambda r: jnp.sin(r) / r * (1 + exp(-1e5 * (r - 0.1) ** 2)), 0.101),
+    "power past the last term": (lambda r: (1 + r + (9 * r) ** 40) * exp(-r), 0.08),
+    "large but finite": (lambda r: exp(r) / (1 + 1e-30 * exp(r)), 60.0),
+}
+
+
+@pytest.mark.parametrize("name", FAR)
+def test_a_repair_keeps_to_where_it_holds(name):
+    f, t = lambda t: FAR[name][0](length(t)), np.float32(FAR[name][1] / 5)
+    ours, plain = (jax.value_and_grad(jax.grad(g)) for g in (prim.rewrite(f), f))
+    found, expected = uncompiled(lambda t: (ours(t), plain(t)))(t)
+    np.testing.assert_allclose(found, expected, 3e-4, equal_nan=False)
+
+
+def test_a_series_that_disagrees_with_its_formula_does_not_stand_in(monkeypatch):
+    monkeypatch.setattr(radius, "radii", lambda *_: {frozenset(): 20.0})
+    f = lambda t: FAR["shell"][0](length(t))
+    assert uncompiled(jax.grad(prim.rewrite(f)))(2.02) == pytest.approx(-10 * np.exp(-0.1), 1e-4)
+
+
+def test_masks_that_constants_decide_cost_no_equations():
+    coupling = np.float32(np.random.default_rng(0).random((3, 3, 5)) < 0.3)
+
+    def f(x):
+        for _ in range(3):
+            x = jnp.einsum("ei,ej,ijk->ek", x, jnp.exp(x), coupling)[:, 1:4]
+        return x[:, 0].sum()
+
+    jaxpr = jax.make_jaxpr(prim.rewrite(f))(np.ones((4, 3), np.float32))
+    on_masks = {
+        e.primitive.name for e in walker.equations(jaxpr) if e.outvars[0].aval.dtype == bool
+    }
+    assert on_masks <= {"broadcast_in_dim", "reshape"}

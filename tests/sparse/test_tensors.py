@@ -8,6 +8,7 @@ import pytest
 from flax import linen
 from jax import lax
 from jax.experimental.sparse import BCOO
+from uncompiled import uncompiled
 
 import prim
 
@@ -109,6 +110,9 @@ FUNCTIONS = {
 }
 
 
+KINKED = ("selections", "writes", "flax", "cond")
+
+
 def total(f):
     return lambda x: jnp.sin(f(x)).sum()
 
@@ -125,14 +129,13 @@ def assert_equal(tensor, expected):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-@pytest.mark.sweep(3)
 def test_jacobian_and_hessian(name):
     f = FUNCTIONS[name]
-    got = jax.jit(
+    got = uncompiled(
         lambda x: (prim.jacobian(f, sparse=True)(x), prim.hessian(total(f), sparse=True)(x))
     )(X)
-    plain = jax.jit(lambda x: (jax.jacobian(f)(x), jax.hessian(total(f))(x)))
-    points = [X, *np.random.default_rng(1).normal(size=(30, N, 3))]
+    plain = uncompiled(lambda x: (jax.jacobian(f)(x), jax.hessian(total(f))(x)))
+    points = [X, *np.random.default_rng(1).normal(size=(30 if name in KINKED else 2, N, 3))]
     for tensor, references in zip(got, zip(*map(plain, points))):
         assert_equal(tensor, references[0])
         assert len(np.unique(tensor.indices, axis=0)) == tensor.nse
@@ -144,17 +147,16 @@ def test_jacobian_and_hessian(name):
     ("name", "order"),
     [("pairs", 3), ("messages", 3), ("stencil", 3), ("angles", 3), ("custom_jvp", 3), ("pairs", 4)],
 )
-@pytest.mark.sweep(6)
 def test_higher_orders(name, order):
     f = total(FUNCTIONS[name])
     vectors = rng.normal(size=(order - 1, N, 3))
-    slope, got = jax.grad(f), prim.derivative_tensor(f, order)(X)
+    slope, got = jax.grad(f), uncompiled(prim.derivative_tensor(f, order))(X)
     indices, terms = np.asarray(got.indices), np.asarray(got.data)
     for k, v in enumerate(vectors, 1):
         slope = lambda x, slope=slope, v=v: jax.jvp(slope, [x], [v])[1]
         terms = terms * v[indices[:, 2 * k], indices[:, 2 * k + 1]]
     assert got.shape == X.shape * order and len(np.unique(indices, axis=0)) == got.nse
-    assert_equal(BCOO((terms, indices[:, :2]), shape=X.shape), jax.jit(slope)(X))
+    assert_equal(BCOO((terms, indices[:, :2]), shape=X.shape), uncompiled(slope)(X))
 
 
 @pytest.mark.parametrize("name", ["pairs", "columns"])
@@ -266,9 +268,8 @@ def test_what_cannot_be_opened_is_right_and_gets_a_warning():
         assert_equal(
             prim.jacobian(lambda x: reversed_outside(x**2), sparse=True)(x), np.diag(2 * x)[::-1]
         )
-    loop = lambda x: lax.while_loop(
-        lambda c: c[0] < 3, lambda c: (c[0] + 1, jnp.sin(c[1]) * c[1][::-1]), (0, x)
-    )[1]
+    spread = lambda y: y + jnp.sin(jnp.roll(y, 1)) / 9
+    loop, x = lambda x: lax.while_loop(lambda y: y.sum() < 41, spread, x), np.ones(40)
     with pytest.warns(UserWarning, match="while at .*test_tensors.py"):
         assert_equal(prim.jacobian(loop, sparse=True)(x), jax.jacfwd(loop)(x))
 

@@ -1,8 +1,8 @@
-"""A derivative tensor as a sum of parts, each a list of dense blocks.
+"""A derivative tensor as a sum of terms, each a list of dense blocks.
 
 A value's axes are *sparse* where its entries depend on different inputs, such as the atoms, and
-*dense* where they share them, such as an atom's features. The inputs come in blocks too, such as an
-atom's three coordinates. A *record* is one position on the sparse axes with one block of inputs.
+*dense* where they share them, such as an atom's features. The inputs come in groups too, such as an
+atom's three coordinates. A *block* is one position on the sparse axes with one group of inputs.
 """
 
 import math
@@ -20,12 +20,12 @@ from prim.graph.types import Array, Eqn, Shape, Value
 from prim.sparse import limits
 from prim.sparse.indices import Index, added_up, are_equal, distinct, is_known, take
 
-_SMALL_BLOCK = 16
-_MOST_PARTS = 8  # of one kind; more are joined into one
+_SMALL_SUPPORT = 16
+_MOST_TERMS = 8  # of one kind; more are joined into one
 
 
 class Input(NamedTuple):
-    """One of the arrays that is differentiated in, seen as `count` blocks of `width` entries."""
+    """One of the arrays that is differentiated in, seen as `count` groups of `width` entries."""
 
     place: int
     count: int  # type: ignore[assignment]
@@ -33,15 +33,15 @@ class Input(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """Some terms of the derivative of a value in `inputs`, one for each order.
+class Blocks:
+    """One term of the derivative of a value in `inputs`, one for each order.
 
     Attributes:
         shape: the value's.
-        at: for each sparse axis, the coordinate of each record. An axis of size 1 is dense.
-        columns: for each order, the block of inputs of each record.
-        data: of shape (records, *widths of the blocks, *sizes of the dense axes).
-        support: where in a record the data may be other than 0.
+        at: for each sparse axis, the coordinate of each block. An axis of size 1 is dense.
+        columns: for each order, the group of inputs of each block.
+        data: of shape (blocks, *widths of the groups, *sizes of the dense axes).
+        support: where in a block the data may be other than 0.
         summed_at: the latest equation that added up different positions.
         is_sum: whether the value is that equation's result.
     """
@@ -75,7 +75,7 @@ class Part:
         return [*(self.at[axis] for axis in self.axes), *self.columns]
 
     def rows(self) -> Index:
-        """Each record's flat position on the sparse axes."""
+        """Each block's flat position on the sparse axes."""
         coordinates = [self.at[axis] for axis in self.axes]
         if len(coordinates) == 1:
             return coordinates[0]
@@ -85,14 +85,14 @@ class Part:
         """That of a dense axis in the support. In the data it is one more."""
         return len(self.inputs) + self.dense.index(axis)
 
-    def picked(self, index: Index, real: Value = None) -> "Part":
-        """These records. Those that are not `real` hold zeros."""
+    def picked(self, index: Index, real: Value = None) -> "Blocks":
+        """These blocks. Those that are not `real` hold zeros."""
         at = {axis: take(coordinate, index) for axis, coordinate in self.at.items()}
         columns = tuple(take(column, index) for column in self.columns)
         return replace(self, at=at, columns=columns, data=take(self.data, index)).where(real)
 
-    def where(self, real: Value) -> "Part":
-        """With only the records that are real. If that is traced, the others hold zeros."""
+    def where(self, real: Value) -> "Blocks":
+        """With only the blocks that are real. If that is traced, the others hold zeros."""
         if real is None or (is_known(real) and real.all()):
             return self
         if is_known(real):
@@ -100,13 +100,13 @@ class Part:
         real = real.reshape(-1, *[1] * self.support.ndim)
         return replace(self, data=jnp.where(real, self.data, 0))
 
-    def ready_for(self, axes: Iterable[int]) -> "Part":
-        """By entries, if one support could not serve the records once these axes are sparse."""
+    def ready_for(self, axes: Iterable[int]) -> "Blocks":
+        """By entries, if one support could not serve the blocks once these axes are sparse."""
         is_split = any(axis not in self.at and self.shape[axis] != 1 for axis in axes)
-        is_hollow = self.support.size <= _SMALL_BLOCK and self.support.mean() <= 0.5
+        is_hollow = self.support.size <= _SMALL_SUPPORT and self.support.mean() <= 0.5
         return by_entries(self) if is_split and is_hollow else self
 
-    def with_sparse(self, axes: Iterable[int]) -> "Part":
+    def with_sparse(self, axes: Iterable[int]) -> "Blocks":
         """The same numbers, with these axes sparse too."""
         new = [axis for axis in sorted(axes) if axis not in self.at and self.shape[axis] != 1]
         if not new:
@@ -125,7 +125,7 @@ class Part:
         data = data.reshape(len(old), *support.shape[1:])
         return replace(self, at=at, columns=columns, data=data, support=support.any(0))
 
-    def with_dense(self, axes: Iterable[int]) -> "Part":
+    def with_dense(self, axes: Iterable[int]) -> "Blocks":
         """The same numbers among zeros, with these axes dense too."""
         for axis in set(axes) & set(self.at):
             flat = replace(self, at={a: c for a, c in self.at.items() if a != axis})
@@ -142,96 +142,96 @@ class Part:
         return self
 
 
-def seed(x: Input, shape: Shape, dtype: np.dtype) -> Part:
-    """The derivative of an input in itself. A block is its last axis, or one entry."""
-    blocks, leading = np.arange(x.count, dtype=np.int32), shape[: len(shape) - (x.width > 1)]
-    at = {a: c for a, c in enumerate(unraveled(blocks, leading)) if shape[a] != 1}
+def seed(x: Input, shape: Shape, dtype: np.dtype) -> Blocks:
+    """The derivative of an input in itself. A group is its last axis, or one entry."""
+    groups, leading = np.arange(x.count, dtype=np.int32), shape[: len(shape) - (x.width > 1)]
+    at = {a: c for a, c in enumerate(unraveled(groups, leading)) if shape[a] != 1}
     dense = [n for axis, n in enumerate(shape) if axis not in at]
     support = np.eye(x.width, dtype=bool).reshape(x.width, *dense)
     data = jnp.broadcast_to(support.astype(dtype), (x.count, *support.shape))
-    return Part(shape, at, (x,), (blocks,), data, support)
+    return Blocks(shape, at, (x,), (groups,), data, support)
 
 
-def by_entries(part: Part) -> Part:
-    """The same, with a record for each entry that its support allows."""
-    used = np.flatnonzero(part.support)
-    limits.spend(len(part) * len(used), 1)
+def by_entries(term: Blocks) -> Blocks:
+    """The same, with a block for each entry that its support allows."""
+    used = np.flatnonzero(term.support)
+    limits.spend(len(term) * len(used), 1)
     within = [
-        np.broadcast_to(c, used.shape).astype(np.int32) for c in unraveled(used, part.support.shape)
+        np.broadcast_to(c, used.shape).astype(np.int32) for c in unraveled(used, term.support.shape)
     ]
-    old = np.repeat(np.arange(len(part), dtype=np.int32), len(used))
-    spread = [np.tile(c, len(part)) for c in within]
-    columns = [take(c, old) * x.width + k for c, x, k in zip(part.columns, part.inputs, spread)]
-    at = {axis: take(c, old) for axis, c in part.at.items()}
-    at |= {a: c for a, c in zip(part.dense, spread[len(columns) :]) if part.shape[a] != 1}
-    ones = (1,) * (len(columns) + len(part.shape) - len(at))
-    data = take(part.data.reshape(len(part), -1), used, 1).reshape(len(old), *ones)
-    inputs = tuple(Input(x.place, x.count * x.width, 1) for x in part.inputs)
-    return Part(part.shape, at, inputs, tuple(columns), data, np.ones(ones, bool), part.summed_at)
+    old = np.repeat(np.arange(len(term), dtype=np.int32), len(used))
+    spread = [np.tile(c, len(term)) for c in within]
+    columns = [take(c, old) * x.width + k for c, x, k in zip(term.columns, term.inputs, spread)]
+    at = {axis: take(c, old) for axis, c in term.at.items()}
+    at |= {a: c for a, c in zip(term.dense, spread[len(columns) :]) if term.shape[a] != 1}
+    ones = (1,) * (len(columns) + len(term.shape) - len(at))
+    data = take(term.data.reshape(len(term), -1), used, 1).reshape(len(old), *ones)
+    inputs = tuple(Input(x.place, x.count * x.width, 1) for x in term.inputs)
+    return Blocks(term.shape, at, inputs, tuple(columns), data, np.ones(ones, bool), term.summed_at)
 
 
-def _added(a: Part, b: Part) -> Part:
+def _added(a: Blocks, b: Blocks) -> Blocks:
     sums = dict(summed_at=a.summed_at or b.summed_at, is_sum=a.is_sum or b.is_sum)
     return replace(a, data=a.data + b.data, support=a.support | b.support, **sums)  # type: ignore[arg-type]
 
 
-def grouped(parts: Iterable[Part], by_axes: bool = True) -> list[list[Part]]:
-    """The parts that are not empty, by their inputs and their sparse axes."""
-    groups: dict[Hashable, list[Part]] = defaultdict(list)
-    for part in parts:
-        if len(part) and part.support.any():
-            groups[part.inputs, by_axes and tuple(part.axes)].append(part)
+def grouped(terms: Iterable[Blocks], by_axes: bool = True) -> list[list[Blocks]]:
+    """The terms that are not empty, by their inputs and their sparse axes."""
+    groups: dict[Hashable, list[Blocks]] = defaultdict(list)
+    for term in terms:
+        if len(term) and term.support.any():
+            groups[term.inputs, by_axes and tuple(term.axes)].append(term)
     return list(groups.values())
 
 
-def merged(parts: Iterable[Part]) -> list[Part]:
-    """The same sum, with parts of the same records added up."""
-    found: list[Part] = []
-    for group in grouped(parts):
-        kept: list[Part] = []
-        for part in group:
-            same = (i for i, k in enumerate(kept) if all(map(are_equal, k.indices, part.indices)))
+def merged(terms: Iterable[Blocks]) -> list[Blocks]:
+    """The same sum, with terms of the same blocks added up."""
+    found: list[Blocks] = []
+    for group in grouped(terms):
+        kept: list[Blocks] = []
+        for term in group:
+            same = (i for i, k in enumerate(kept) if all(map(are_equal, k.indices, term.indices)))
             if (i := next(same, None)) is None:
-                kept.append(part)
+                kept.append(term)
             else:
-                kept[i] = _added(kept[i], part)
+                kept[i] = _added(kept[i], term)
         found += kept
     return found
 
 
-def simplified(parts: Iterable[Part]) -> list[Part]:
-    """The same sum in few parts. A sum's records are added up before anything copies them."""
-    found: list[Part] = []
-    for group in grouped(merged(parts)):
-        known = [part for part in group if is_known(*part.indices)]
-        for some in (known, [part for part in group if part not in known]):
-            is_due = len(some) > _MOST_PARTS or (some is known and any(p.is_sum for p in some))
+def simplified(terms: Iterable[Blocks]) -> list[Blocks]:
+    """The same sum in few terms. A sum's blocks are added up before anything copies them."""
+    found: list[Blocks] = []
+    for group in grouped(merged(terms)):
+        known = [term for term in group if is_known(*term.indices)]
+        for some in (known, [term for term in group if term not in known]):
+            is_due = len(some) > _MOST_TERMS or (some is known and any(p.is_sum for p in some))
             found += [joined(some)] if is_due else some
     return found
 
 
-def joined(parts: Sequence[Part], by_diagonals: bool = False) -> Part:
-    """One part for several in the same inputs. If its indices are known, no record repeats."""
-    axes = {axis for part in parts for axis in part.at}
-    parts = merged(part.with_sparse(axes) for part in parts) or parts[:1]
-    first, count = parts[0], len(parts[0].at)
-    limits.spend(sum(map(len, parts)), first.support.size)
+def joined(terms: Sequence[Blocks], by_diagonals: bool = False) -> Blocks:
+    """One term for several in the same inputs. If its indices are known, no block repeats."""
+    axes = {axis for term in terms for axis in term.at}
+    terms = merged(term.with_sparse(axes) for term in terms) or terms[:1]
+    first, count = terms[0], len(terms[0].at)
+    limits.spend(sum(map(len, terms)), first.support.size)
     indices = [
         some[0] if len(some) == 1 else numpy_for(*some).concatenate(some)
-        for some in zip(*(part.indices for part in parts))
+        for some in zip(*(term.indices for term in terms))
     ]
-    arrays, data = [part.data for part in parts], None
+    arrays, data = [term.data for term in terms], None
     if is_known(*indices):
         keys, sizes = list(indices), [*first.sizes, *(x.count for x in first.inputs)]
         if (
             by_diagonals
             and len(keys) == 2
-            and all(np.ptp(np.subtract(*p.indices)) == 0 for p in parts)
+            and all(np.ptp(np.subtract(*p.indices)) == 0 for p in terms)
         ):
             keys, sizes = [keys[1] - keys[0] + sizes[0], keys[0]], [sum(sizes), sizes[0]]
         places, targets = distinct(keys, sizes)
         if len(places) < len(targets):
-            ends = np.cumsum([len(part) for part in parts])[:-1]
+            ends = np.cumsum([len(term) for term in terms])[:-1]
             data = added_up(arrays, np.split(targets, ends), len(places))
             indices = [index[places] for index in indices]
     return replace(
@@ -239,7 +239,7 @@ def joined(parts: Sequence[Part], by_diagonals: bool = False) -> Part:
         at=dict(zip(first.axes, indices)),
         columns=tuple(indices[count:]),
         data=jnp.concatenate(arrays) if data is None else data,
-        support=reduce(np.logical_or, (part.support for part in parts)),
-        summed_at=next((part.summed_at for part in parts if part.summed_at), None),
-        is_sum=any(part.is_sum for part in parts),
+        support=reduce(np.logical_or, (term.support for term in terms)),
+        summed_at=next((term.summed_at for term in terms if term.summed_at), None),
+        is_sum=any(term.is_sum for term in terms),
     )
