@@ -22,6 +22,7 @@ nav:
   - Start: index.md
   - recipes.md
   - sparse.md
+  - optimisation.md
   - high-order.md
   - rewriting.md
   - matrix-functions.md

@@ -1,6 +1,7 @@
-"""Run the main job, the tests or the benchmarks, in a virtual environment that this sets up.
+"""Run an example, the tests or the benchmarks, in a virtual environment that this sets up.
 
 python run.py example [FILE]     train the force field
+python run.py phonons [FILE]     plot a crystal's phonon bands
 python run.py test [OPTION ...]  run the tests; the options go to pytest
 python run.py bench [NAME ...]   time the Hessians and the operators beside their peers
 """
@@ -16,6 +17,7 @@ ROOT = Path(__file__).resolve().parent
 # command -> (the extra it needs, its arguments to Python)
 COMMANDS = {
     "example": ("examples", [str(ROOT / "examples" / "force_field.py")]),
+    "phonons": ("phonons", [str(ROOT / "examples" / "phonons.py")]),
     "test": ("test", ["-m", "pytest", "-q", "-n", "auto", "--dist", "worksteal"]),
     "bench": ("bench", [str(ROOT / "benchmarks" / "headline.py")]),
 }

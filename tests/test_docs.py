@@ -5,6 +5,7 @@ import re
 import runpy
 from pathlib import Path
 
+import jax
 import nbclient
 import nbformat
 import pytest
@@ -22,7 +23,11 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_print_what_the_page_shows(page, capsys):
+def test_examples_print_what_the_page_shows(page, capsys, monkeypatch, tmp_path, request):
+    if "\nimport cyipopt" in page.read_text():
+        pytest.importorskip("cyipopt")
+    request.addfinalizer(lambda: jax.config.update("jax_enable_x64", False))
+    monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for code, shown in EXAMPLE.findall(page.read_text()):
         exec(compile(code, page.name, "exec"), namespace)

@@ -10,6 +10,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from prim.graph import compat, folding, index_maps, jaxprs
 from prim.graph.bodies import bodies_of, form_of
+from prim.graph.calls import call_of
 from prim.graph.dataflow import among, is_copy, is_inexact, shape_of
 from prim.graph.environment import Environment
 from prim.graph.linearity import data_places
@@ -116,6 +117,8 @@ class Constants:
             return [first & second if eqn.primitive is lax.mul_p else first]
         if row.layout is Layout.ENTRYWISE and row.calculus is Calculus.LINEAR:
             return [reduce(np.logical_or, masks)]
+        if getattr(call := call_of(eqn), "role", None) == "region":
+            return list(map(Constants(body := call.body()).support, body.outvars))  # type: ignore[union-attr]
         indices = eqn.invars[len(data_places(eqn)) :]
         if row.layout is Layout.MOVES and all(index in self for index in indices):
             masks = [mask[None] for mask in masks]

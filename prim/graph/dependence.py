@@ -161,11 +161,7 @@ def moved_on(eqn: Eqn, chosen: Sequence[Entries], read: Reader) -> list[Entries]
 
 
 def _filling_with(value: object, eqn: Eqn) -> Eqn:
-    """A gather that does not fill reads the edge, and in that mode its transpose does too."""
-    if eqn.primitive is not lax.gather_p:
-        return eqn
-    mode = eqn.params["mode"] if index_maps.skips_out_of_range(eqn) else lax.GatherScatterMode.CLIP
-    return eqn.replace(params=eqn.params | {"fill_value": value, "mode": mode})
+    return eqn.replace(params=eqn.params | dict.fromkeys({"fill_value"} & set(eqn.params), value))
 
 
 def _counts(aval: Aval) -> Array:
@@ -182,6 +178,8 @@ def _transposed(linear: Value, x: Array, outs: Values) -> Array:
 
 
 def _moved_back(eqn: Eqn, i: int, outs: Sequence[Entries], read: Reader) -> Entries:
+    if i or eqn.primitive is lax.gather_p:  # one of JAX's two modes reads the edge
+        eqn = index_maps.with_mode(eqn, clips=True)
     data, primitive, params = data_places(eqn), eqn.primitive, eqn.params
     is_write = traits_of(eqn).layout is Layout.WRITES
     if is_write and i == 0 and primitive is not lax.scatter_p:

@@ -168,12 +168,25 @@ def targets(eqn: Eqn, read: Reader) -> IndexMap:
 
 
 def skips_out_of_range(eqn: Eqn) -> bool:
-    """Otherwise it clips. If the promise to be in bounds is broken, XLA's gather clips and its
-    scatter skips."""
+    """Otherwise it clips."""
     mode = eqn.params["mode"]
     if eqn.primitive is lax.gather_p:
         return mode == lax.GatherScatterMode.FILL_OR_DROP
     return mode != lax.GatherScatterMode.CLIP
+
+
+def with_mode(eqn: Eqn, clips: bool) -> Eqn:
+    """A gather or a scatter that promises to be in range, with a mode for where it is not.
+
+    There XLA's gather clips and its scatter skips, although each is the other's transpose.
+    """
+    modes = lax.GatherScatterMode
+    if eqn.params.get("mode") != modes.PROMISE_IN_BOUNDS:
+        return eqn
+    fill = {"fill_value": 0} if eqn.primitive is lax.gather_p and not clips else {}
+    return eqn.replace(
+        params=eqn.params | fill | {"mode": modes.CLIP if clips else modes.FILL_OR_DROP}
+    )
 
 
 def _indexed(eqn: Eqn, indices: Value, shape: Shape, extents: Sequence[int]) -> IndexMap:

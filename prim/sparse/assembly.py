@@ -140,14 +140,7 @@ def _may_break_its_promise(eqn: Eqn, constants: Constants) -> bool:
 
 
 def _as_its_transpose(eqn: Eqn) -> Eqn:
-    """Out of range a gather clips and a scatter skips, and each is the other's transpose."""
-    if eqn.params.get("mode") != lax.GatherScatterMode.PROMISE_IN_BOUNDS:
-        return eqn
-    skips = {"mode": lax.GatherScatterMode.FILL_OR_DROP, "fill_value": 0}
-    is_gather = eqn.primitive is lax.gather_p
-    return eqn.replace(
-        params=eqn.params | (skips if is_gather else {"mode": lax.GatherScatterMode.CLIP})
-    )
+    return index_maps.with_mode(eqn, clips=eqn.primitive is not lax.gather_p)
 
 
 def _stops(curved: Blocks, own: list[Blocks]) -> bool:

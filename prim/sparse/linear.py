@@ -160,7 +160,7 @@ def _multiplied(term: Blocks, eqn: Eqn, i: int, matrix: Value, known: np.ndarray
     own, other, aval = labels[i], labels[1 - i], eqn.outvars[0].aval
     at, dense = {own[axis]: c for axis, c in term.at.items()}, [own[axis] for axis in term.dense]
     is_sum = any(label not in out for label in at)
-    if is_sum and moves.is_thin(known):  # then its free axes are sparse too
+    if is_sum and moves.is_thin(known, 1 / 2):  # then its free axes are sparse too
         known = np.broadcast_to(known, matrix.shape)
         shared, its_own = (
             [label for label in other if label in at],

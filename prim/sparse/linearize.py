@@ -7,6 +7,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from prim.core.errors import RuleError
@@ -15,6 +16,7 @@ from prim.graph.batch_axes import batch_axes_of, common_axes
 from prim.graph.cse import cse
 from prim.graph.dataflow import is_complex
 from prim.graph.dependence import with_rank
+from prim.graph.index_maps import with_mode
 from prim.graph.traits import Form
 from prim.graph.types import Array, Eqn, Flat, Jaxpr, Mask, Value, Values
 from prim.graph.values import add_all, compact, merge, selected, spread
@@ -45,12 +47,20 @@ def forward(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
     return cse(tracing.trace(partial(tangents, at_once), avals).jaxpr)
 
 
-def reverse(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
-    """(the inputs, the cotangents of the results) -> the cotangents of the active inputs."""
+def reverse(jaxpr: Jaxpr, active: Mask, like_jax: bool) -> Jaxpr:
+    """(the inputs, the cotangents of the results) -> the cotangents of the active inputs.
+
+    Unless it is `like_jax`, it is the transpose of `forward` even at an index out of range.
+    """
     count = len(active)
 
+    def handler(eqn: Eqn, xs: Values) -> Values | None:
+        if like_jax or (exact := with_mode(eqn, clips=eqn.primitive is lax.gather_p)) is eqn:
+            return with_reverse_mode(eqn, xs)
+        return jaxprs.bind(exact, xs)
+
     def cotangents(*args: Value) -> Values:
-        f = _of_active(jaxpr, active, list(args[:count]), with_reverse_mode)
+        f = _of_active(jaxpr, active, list(args[:count]), handler)
         return list(jax.vjp(f, *selected(args[:count], active))[1](list(args[count:])))
 
     return cse(tracing.trace(cotangents, [*jaxpr.in_avals, *jaxpr.out_avals]).jaxpr)

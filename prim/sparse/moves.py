@@ -27,8 +27,8 @@ def _own_axis(coordinate: Value, size: int) -> int | None:
     return axes[0] if is_own and np.array_equal(coordinate.ravel(), np.arange(size)) else None
 
 
-def is_thin(mask: np.ndarray) -> bool:
-    return mask.size > _LONG and int(np.count_nonzero(mask)) <= _THIN * mask.size
+def is_thin(mask: np.ndarray, share: float = _THIN) -> bool:
+    return mask.size > _LONG and int(np.count_nonzero(mask)) <= share * mask.size
 
 
 def _any_but(mask: Value, axes: list[int]) -> Value:

@@ -20,7 +20,7 @@ from prim.graph.compat import Settings
 from prim.graph.types import Jaxpr, Mask, Shape, Value, Values
 from prim.graph.values import selected
 from prim.rewriting.transform import rewritten
-from prim.sparse import limits, tensors
+from prim.sparse import limits, pieces, tensors
 from prim.sparse.limits import described
 from prim.sparse.rows import as_rows, in_range, of_rows
 
@@ -102,6 +102,9 @@ def _operator(
     given = None if rows is None else as_rows(name, rows)
 
     def g(*args: Any, **kwargs: Any) -> Any:
+        return pieces.with_automatic_axes(derivative, *args, **kwargs)
+
+    def derivative(*args: Any, **kwargs: Any) -> Any:
         point = Point(name, f, argnums, has_aux, args, kwargs)
         for what, avals in (("the point", point.leaves), ("f's result", point.outs)):
             if wrong := [a for a in avals if not jnp.issubdtype(a.dtype, jnp.floating)]:

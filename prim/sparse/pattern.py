@@ -46,7 +46,7 @@ class _TooLong(Exception):
 
 def by_its_impl(eqn: Eqn) -> Jaxpr | None:
     """What another library's primitive, such as a product with a `BCOO`, computes in JAX's own."""
-    if primitive_traits(eqn) is not OPAQUE or eqn.effects or eqn.primitive.name in PRIMITIVES:
+    if bodies.form_of(eqn) or eqn.effects or eqn.primitive.name in PRIMITIVES:
         return None
     run = lambda *xs: compat.implementation(eqn.primitive)(*xs, **eqn.params)
     try:

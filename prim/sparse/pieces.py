@@ -1,19 +1,40 @@
 """Do a large job a piece at a time, with the pieces shared out among the devices of the mesh."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import AxisType, PartitionSpec
+from jax.sharding import PartitionSpec
 
 from prim.graph.types import Array
+from prim.graph.values import merge, selected
 
 
 def _mesh_axes() -> tuple[str, ...]:
     mesh = jax.sharding.get_abstract_mesh()
-    return () if mesh.manual_axes else mesh.explicit_axes or mesh.auto_axes
+    return () if mesh.manual_axes or mesh.explicit_axes else mesh.auto_axes
+
+
+def with_automatic_axes(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A call of f in which its pieces can be shared out, if f itself names no explicit axis."""
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    traced = [isinstance(x, jax.core.Tracer) for x in leaves]
+
+    def run(*tracers: Array) -> Any:
+        args, kwargs = jax.tree.unflatten(tree, merge(tracers, traced, leaves))
+        return f(*args, **kwargs)
+
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.explicit_axes and mesh.size > 1 and not mesh.manual_axes:
+        with suppress(Exception):  # an error of f's own comes again below
+            return jax.sharding.auto_axes(run, out_sharding=PartitionSpec())(
+                *selected(leaves, traced)
+            )
+    return f(*args, **kwargs)
 
 
 def devices() -> int:
@@ -24,10 +45,9 @@ def _on_each_device(f: Callable[[Array], Array]) -> Array:
     """f of each device's number, stacked, on all of them."""
     if devices() == 1:
         return f(jnp.zeros((), np.int32))[None]
-    is_explicit = AxisType.Explicit in jax.sharding.get_abstract_mesh().axis_types
-    place = jax.sharding.reshard if is_explicit else lax.with_sharding_constraint
-    split = lambda x: place(x, PartitionSpec(_mesh_axes()))
-    return place(split(jax.vmap(f)(split(jnp.arange(devices(), dtype=np.int32)))), PartitionSpec())
+    split = lambda x: lax.with_sharding_constraint(x, PartitionSpec(_mesh_axes()))
+    found = split(jax.vmap(f)(split(jnp.arange(devices(), dtype=np.int32))))
+    return lax.with_sharding_constraint(found, PartitionSpec())
 
 
 def stacked(f: Callable[[Array], Array], count: int, most: int) -> Array:

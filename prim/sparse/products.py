@@ -43,17 +43,19 @@ class Products:
 
     It calls the inputs of the linear map that it runs the columns, also if that is the transpose.
     Unless the pattern must be `exact`, it keeps the zeros that it would be no quicker to leave out.
+    If it `is_gradient`, it is differentiated again, as the inner `jax.jacrev` of `jax.hessian` is.
 
     Attributes:
         entries: the pattern's rows and columns, or None if all are kept.
         passes: how many products it takes.
     """
 
-    def __init__(self, jaxpr: Jaxpr, active: Mask, exact: bool, is_first: bool) -> None:
+    def __init__(self, jaxpr: Jaxpr, active: Mask, exact: bool, is_gradient: bool) -> None:
         self._jaxpr, self._active, self._xs = jaxpr, active, selected(jaxpr.in_avals, active)
         inputs, outputs = _starts(self._xs)[-1], _starts(jaxpr.out_avals)[-1]
+        self._is_gradient = is_gradient
         self._rules = [e for e in walker.equations(jaxpr) if not autodiff.has_forward_mode(e)]
-        self.is_reversed = 2 * outputs < inputs or bool(is_first and self._rules)
+        self.is_reversed = 2 * outputs < inputs or bool(self._rules)
         try:
             self.linear = self._map(self.is_reversed)
         except linearize.ERRORS:  # a while_loop, or a rule with only one mode
@@ -71,7 +73,9 @@ class Products:
                 self._too_full = error if exact else None
 
     def _map(self, is_reversed: bool) -> Jaxpr:
-        return (linearize.reverse if is_reversed else linearize.forward)(self._jaxpr, self._active)
+        if is_reversed:
+            return linearize.reverse(self._jaxpr, self._active, self._is_gradient)
+        return linearize.forward(self._jaxpr, self._active)
 
     @cached_property
     def _transpose(self) -> Jaxpr | None:

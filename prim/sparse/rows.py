@@ -3,13 +3,11 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from prim.core.errors import describe
 from prim.graph import jaxprs, tracing
 from prim.graph.types import Jaxpr, Mask, Value, Values
-from prim.graph.values import selected
 from prim.sparse import tensors
 from prim.sparse.indices import take
 
@@ -48,13 +46,11 @@ def in_range(name: str, rows: np.ndarray, outs: Values, xs: Values) -> np.ndarra
 
 def of_rows(jaxpr: Jaxpr, active: Mask, order: int, rows: np.ndarray) -> tuple[Jaxpr, int]:
     """The function and the order whose derivative is those rows of this one."""
-    (x,), is_scalar = selected(jaxpr.in_avals, active), not jaxpr.out_avals[0].ndim
+    is_scalar = not jaxpr.out_avals[0].ndim
 
     def chosen(*args: Value) -> Values:
-        if not is_scalar:
-            return [take(jaxprs.evaluate(jaxpr, args, jaxprs.keeping_sources())[0], rows)]
-        gradient = tensors.as_array(tensors.derivatives(jaxpr, list(args), active, 1, False)[0])
-        gradient = jnp.zeros(x.shape, x.dtype) if gradient is None else gradient.reshape(x.shape)
-        return [take(gradient, rows)]
+        if is_scalar:
+            return [take(tensors.gradient(jaxpr, list(args), active), rows)]
+        return [take(jaxprs.evaluate(jaxpr, args, jaxprs.keeping_sources())[0], rows)]
 
     return tracing.trace(chosen, jaxpr.in_avals).jaxpr, order - is_scalar

@@ -38,7 +38,13 @@ def derivatives(
     Unless the pattern must be `exact`, a term may be one dense block.
     """
     jaxpr, args = _in_groups(lowering.inline_control_flow(jaxpr, active), args, active)
-    return _of_order(jaxpr, args, active, order, exact, True)
+    return _of_order(jaxpr, args, active, order, exact)
+
+
+def gradient(jaxpr: Jaxpr, args: Values, active: Mask) -> Array:
+    """Of a scalar, in one input."""
+    (x,), terms = selected(args, active), Products(jaxpr, active, False, True).terms(args)[0]
+    return terms[0].data.reshape(jnp.shape(x)) if terms else jnp.zeros_like(x)
 
 
 def _seeds(avals: Values) -> list[Blocks]:
@@ -117,7 +123,7 @@ def _cheapest(
 
 
 def _of_order(
-    jaxpr: Jaxpr, args: Values, active: Mask, order: int, exact: bool, is_first: bool = False
+    jaxpr: Jaxpr, args: Values, active: Mask, order: int, exact: bool, is_gradient: bool = False
 ) -> list[list[Blocks]]:
     seeds = lambda: _seeds(selected(jaxpr.in_avals, active))
     if order == 1:
@@ -128,7 +134,7 @@ def _of_order(
             return list(map(run.jacobian, linear.outvars))
 
         def plan() -> tuple[Products, Callable[[], list[list[Blocks]]]]:
-            products = Products(jaxpr, active, exact, is_first)
+            products = Products(jaxpr, active, exact, is_gradient)
             return products, lambda: products.terms(args)
 
         rows, columns = (
@@ -155,13 +161,13 @@ def _of_order(
         return found
 
     def plan_from_gradient() -> tuple[Products, Callable[[], list[list[Blocks]]]]:
-        data, raised = _lower_order(jaxpr, args, active, order, is_first)
+        data, raised = _lower_order(jaxpr, args, active, order)
         products = Products(data, active, exact, False)
         return products, lambda: raised(products.terms(args))
 
     if order == 2 and all(aval.size == 1 for aval in jaxpr.out_avals):
         return _cheapest(jaxpr, active, exact, hessian, plan_from_gradient)
-    data, raised = _lower_order(jaxpr, args, active, order, is_first)
+    data, raised = _lower_order(jaxpr, args, active, order)
     return raised(_of_order(lowering.inline_control_flow(data, active), args, active, 1, exact))
 
 
@@ -202,7 +208,7 @@ def _by_cones(
 
 
 def _lower_order(
-    jaxpr: Jaxpr, args: Values, active: Mask, order: int, is_first: bool
+    jaxpr: Jaxpr, args: Values, active: Mask, order: int
 ) -> tuple[Jaxpr, Callable[[list[list[Blocks]]], list[list[Blocks]]]]:
     """Each order is the Jacobian of the data of the order before, taken before that is added up.
 
@@ -211,7 +217,7 @@ def _lower_order(
     lower: list[tuple[int, Blocks]] = []
 
     def data_and_indices(*xs: Value) -> Values:
-        results = _of_order(jaxpr, list(xs), active, order - 1, False, is_first)
+        results = _of_order(jaxpr, list(xs), active, order - 1, False, True)
         lower.extend((k, term) for k, terms in enumerate(results) for term in terms)
         indices = [index for _, term in lower for index in term.indices if not is_known(index)]
         return [term.data for _, term in lower] + indices

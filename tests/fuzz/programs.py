@@ -105,7 +105,7 @@ STEPS = [
 ASSEMBLY = [(tensors, "_FEW_COLOURS", 0), (tensors, "_WORTH_AN_EQUATION", 1e-9)]
 METHODS = [
     [(tensors, "_LONGEST", 0)],
-    ASSEMBLY,
+    [*ASSEMBLY, (regions, "WIDEST_ROW", 0)],
     [*ASSEMBLY, (regions, "_LONG", 2), (assembly, "_AT_ONCE", 0), (assembly, "_PIECE", 40)],
 ]
 
@@ -123,6 +123,14 @@ def program(rng, first, length):
     return f
 
 
+def jacobian(f, x):
+    """At an index that breaks its promise, only JAX's forward mode gives the derivative."""
+    try:
+        return jax.jacfwd(f)(x)
+    except TypeError:  # a custom_vjp
+        return jax.jacrev(f)(x)
+
+
 def tools(f, total, rng, x):
     """Pairs of a function of x by prim and the same by JAX."""
     v, rows = rng.normal(size=x.shape).astype(x.dtype), rng.integers(-N, N, 2)
@@ -135,7 +143,7 @@ def tools(f, total, rng, x):
     zero, hessian = np.zeros((), x.dtype), jax.hessian(total)
     return [
         (sparse("hessian", total), hessian),
-        (sparse("jacobian", f), jax.jacrev(f)),
+        (sparse("jacobian", f), lambda x: jacobian(f, x)),
         (slope(jax.grad(prim.rewrite(total))), slope(jax.grad(total))),
         (sparse("hessian", total, rows=rows), lambda x: hessian(x)[rows]),
         (prim.laplacian(total), lambda x: jnp.einsum("ijij", hessian(x))),
