@@ -26,7 +26,7 @@ from prim.sparse.pattern import Pattern
 # What JAX raises for a mode that it lacks.
 ERRORS = (ValueError, TypeError, NotImplementedError, RuleError, limits.NotSparse)
 
-WIDEST_ROW = 48  # inputs of a row that is differentiated whole
+WIDEST_ROW = 64  # inputs and results of a row that is differentiated whole
 
 
 def _of_active(jaxpr: Jaxpr, active: Mask, args: Values, handler: walker.Handler) -> Flat:

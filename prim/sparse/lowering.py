@@ -7,7 +7,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import lax
 
-from prim.graph import autodiff, bodies, index_maps, jaxprs, tracing, walker
+from prim.graph import bodies, index_maps, jaxprs, tracing, walker
 from prim.graph.batch_axes import has_own_rule
 from prim.graph.calls import call_of
 from prim.graph.cse import cse
@@ -147,7 +147,11 @@ def _by_matrices(eqn: Eqn, active: Mask, *xs: Value) -> Values:
         found = linearize.by_matrices(
             eqn, active, linear, selected(xs, fixed), selected(xs, active), floats
         )
-    return autodiff.or_zeros(found, [var.aval for var in eqn.outvars])
+    if all(y is not None for y in found):
+        return found
+    # JAX's forward mode may compute values in the same equation as their tangents.
+    at_zero = run(merge(map(jnp.zeros_like, selected(xs, active)), active, xs))
+    return [value if y is None else y for y, value in zip(found, at_zero)]
 
 
 def _as_an_addition(eqn: Eqn, x: Array, indices: Array, updates: Array) -> Values:

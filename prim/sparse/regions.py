@@ -12,7 +12,7 @@ from jax import lax
 from prim.core.recompute import Recomputed
 from prim.graph import autodiff, bodies, compat, jaxprs, walker
 from prim.graph.batch_axes import common_axes
-from prim.graph.calls import op_p
+from prim.graph.calls import call_of, op_p
 from prim.graph.constants import Constants
 from prim.graph.dataflow import among, dependents, is_inexact, variables
 from prim.graph.equations import reaches_outside
@@ -20,7 +20,8 @@ from prim.graph.types import Eqn, Jaxpr, Mask, Var
 from prim.graph.values import selected
 from prim.sparse.linearize import WIDEST_ROW
 
-_LONG = 24  # equations. A shorter stretch is differentiated one equation at a time.
+# Equations. A shorter stretch, or one in a short function, runs faster one equation at a time.
+_LONG = 24
 
 
 def with_regions(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
@@ -61,7 +62,8 @@ def with_regions(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
     for key, group in groups.items():
         made = {var: None for eqn in group for var in eqn.outvars}
         steps = [e for eqn in group for e in _inside(eqn)] if key in axes else []
-        if len(steps) < _LONG and not any(bodies.form_of(e) in bodies.CONTROL for e in steps):
+        is_long = len(steps) >= _LONG and len(jaxpr.eqns) >= 4 * _LONG
+        if not is_long and not any(bodies.form_of(e) in bodies.CONTROL for e in steps):
             eqns += group
             continue
         taken = {
@@ -72,7 +74,7 @@ def with_regions(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
         }
         results, size = [var for var in made if users[var] - {key}], key.aval.shape[axes[key]]
         if (
-            sum(v.aval.size for v in taken if v in varying and is_inexact(v.aval))
+            sum(v.aval.size for v in (*taken, *results) if v in varying and is_inexact(v.aval))
             > WIDEST_ROW * size
         ):
             eqns += group
@@ -87,7 +89,8 @@ def with_regions(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
 
 
 def _inside(eqn: Eqn) -> list[Eqn]:
-    return [eqn, *(step for body in bodies.bodies_of(eqn) for step in walker.equations(body))]
+    inner = [] if call_of(eqn) else bodies.bodies_of(eqn)
+    return [eqn, *(step for body in inner for step in walker.equations(body))]
 
 
 def _rows(eqn: Eqn, varying: set[Var], given: dict[Var, int]) -> list[int] | None:
@@ -98,6 +101,9 @@ def _rows(eqn: Eqn, varying: set[Var], given: dict[Var, int]) -> list[int] | Non
     operands, best, longest = selected(eqn.invars, chosen), None, -math.inf
     for ins, outs in common_axes(eqn, chosen, (True,) * len(eqn.outvars)):
         size = operands[0].aval.shape[ins[0]]
+        widths = (var.aval.size / size for var in operands if var not in given)
+        if not given and (max(widths) > size or eqn.primitive is lax.gather_p):
+            continue  # these are the features of rows that it mixes
         if size > longest and all(given.get(var, a) == a for var, a in zip(operands, ins)):
             best, longest = outs, size
     return best

@@ -106,7 +106,7 @@ ASSEMBLY = [(tensors, "_FEW_COLOURS", 0), (tensors, "_WORTH_AN_EQUATION", 1e-9)]
 METHODS = [
     [(tensors, "_LONGEST", 0)],
     [*ASSEMBLY, (regions, "WIDEST_ROW", 0)],
-    [*ASSEMBLY, (regions, "_LONG", 2), (assembly, "_AT_ONCE", 0), (assembly, "_PIECE", 40)],
+    [*ASSEMBLY, (regions, "_LONG", 1), (assembly, "_AT_ONCE", 0), (assembly, "_PIECE", 40)],
 ]
 
 
