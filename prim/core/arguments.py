@@ -106,7 +106,10 @@ class Point:
         self.leaves: list[Array] = list(map(jnp.asarray, leaves))
 
         unchosen = [None if i in self.places else arg for i, arg in enumerate(args)], kwargs
-        others, tree = jax.tree.flatten(unchosen)
+        try:
+            others, tree = jax.tree.flatten(unchosen)
+        except (TypeError, ValueError):  # a dict whose keys cannot be sorted
+            others = []
 
         def flat(traced: Mask, floats: Values, leaves: Values) -> tuple[Values, Any]:
             point, (args, kwargs) = self.like_point(leaves), unchosen

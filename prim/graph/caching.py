@@ -14,6 +14,8 @@ import numpy as np
 from prim.graph import compat, fingerprint, jaxprs, walker
 from prim.graph.types import Jaxpr, Value, Values
 
+_LARGE = 2**20  # entries of constants. Few programs with more are kept.
+
 
 def run_compiled(
     key: Hashable, compute: Callable[[Jaxpr, Values], Value], jaxpr: Jaxpr, args: Values
@@ -31,7 +33,9 @@ def run_compiled(
     make = partial(_compiled, lambda *xs: compute(body, list(xs)), args, is_traced)
     if has_rule:
         return make()(*args)
-    return _kept(lambda: (key, settings, avals, is_traced, fingerprint.of_jaxpr(body)), make)(*args)
+    slots = _large_slot if sum(var.aval.size for var in body.constvars) > _LARGE else _slot
+    whole = lambda: (key, settings, avals, is_traced, fingerprint.of_jaxpr(body))
+    return _kept(slots, whole, make)(*args)
 
 
 def _holds_constants(eqn: Value) -> bool:
@@ -46,46 +50,43 @@ def _compiled(f: Callable[..., Value], args: Values, is_traced: bool) -> Callabl
     """Programs that differ only in their constants, such as new weights, share one executable."""
     traced, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
     program, constants = jaxprs.lifted(owned(walker.inline(traced)), lambda _: True)
-    constants, tree = jax.device_put(constants), jax.tree.structure(shapes)
+    with jax.core.eval_context():  # their owner may also delete them
+        constants, tree = jax.device_put(constants, may_alias=False), jax.tree.structure(shapes)
     make = lambda: jax.jit(lambda *xs: jaxprs.evaluate(program, xs, jaxprs.keeping_sources()))
-    run = _kept(lambda: (is_traced, fingerprint.of_jaxpr(program, rules=is_traced)), make)
+    run = _kept(_slot, lambda: (is_traced, fingerprint.of_jaxpr(program, rules=is_traced)), make)
     return lambda *xs: jax.tree.unflatten(tree, run(*constants, *xs))
 
 
 def owned(jaxpr: Jaxpr) -> Jaxpr:
-    """With copies of its constants, which their owner may overwrite or delete."""
-
-    def copy(x: Value) -> Value:
-        if isinstance(x, np.ndarray):
-            return np.array(x)
-        return x if isinstance(x, jax.core.Tracer) else jax.device_put(x, may_alias=False)
+    """With copies of its NumPy constants, which their owner may overwrite."""
+    copy = lambda x: np.array(x) if isinstance(x, np.ndarray) else x
 
     def own(atom: Value) -> Value:
         is_shared = isinstance(getattr(atom, "val", None), np.ndarray)
         return type(atom)(atom.val.copy(), atom.aval) if is_shared else atom
 
-    with jax.core.eval_context():
-        constants = dict(zip(jaxpr.constvars, map(copy, jaxpr.consts)))
+    constants = dict(zip(jaxpr.constvars, map(copy, jaxpr.consts)))
     eqns = [eqn.replace(invars=list(map(own, eqn.invars))) for eqn in jaxpr.eqns]
     return compat.build_jaxpr(jaxpr, constants, jaxpr.invars, [*map(own, jaxpr.outvars)], eqns)
 
 
-def _kept(key: Callable[[], Hashable], make: Callable[[], Value]) -> Value:
+def _kept(
+    slots: Callable[[Hashable], Values], key: Callable[[], Hashable], make: Callable[[], Value]
+) -> Value:
     try:
-        slot = _slot(key())
+        slot = slots(key())
     except TypeError:  # a parameter cannot be hashed, or a body closes over a random key
         slot = []
     slot[:] = slot or [make()]
     return slot[0]
 
 
-@lru_cache(maxsize=64)
-def _slot(key: Hashable) -> Values:
-    return []
+_slot, _large_slot = (lru_cache(size)(lambda key: list[Value]()) for size in (64, 4))
 
 
 def clear() -> None:
     """Forget what has been compiled, here and by JAX, and the constants that it holds."""
     _slot.cache_clear()
+    _large_slot.cache_clear()
     jax.clear_caches()
     gc.collect()  # traces are held in cycles

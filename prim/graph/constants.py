@@ -18,6 +18,7 @@ from prim.graph.traits import Calculus, Form, Layout, primitive_traits
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Value, Values, Var
 
 _RUN_ONCE = (Form.GROUP, Form.CUSTOM, Form.CALL, Form.CHECKPOINT)
+_EXACT = "iota select_n neg abs max min scatter device_put stop_gradient".split()
 
 
 class _NeedsXla(Exception):
@@ -89,8 +90,7 @@ class Constants:
         decides = any(is_inexact(a.aval) for a in eqn.invars) and not all(
             is_inexact(var.aval) for var in eqn.outvars
         )
-        is_step = primitive_traits(eqn).calculus is Calculus.CONSTANT
-        decides |= is_step and eqn.primitive in (lax.floor_p, lax.ceil_p, lax.sign_p)
+        decides |= eqn.primitive in (lax.floor_p, lax.ceil_p, lax.sign_p)
         ys = folding.fold(eqn, list(map(_as_numpy, xs, eqn.invars)))
         if ys is None or (decides and is_rounded):
             raise _NeedsXla
@@ -130,11 +130,8 @@ class Constants:
 def _rounds(eqn: Eqn) -> bool:
     """Whether it computes floats that are not just copies."""
     is_moved = primitive_traits(eqn).layout is Layout.MOVES or is_copy(eqn)
-    is_exact = is_moved or eqn.primitive in _EXACT
+    is_exact = is_moved or eqn.primitive.name in _EXACT
     return not is_exact and any(is_inexact(var.aval) for var in eqn.outvars)
-
-
-_EXACT = (lax.iota_p, lax.select_n_p, lax.neg_p, lax.abs_p, lax.max_p, lax.min_p, lax.scatter_p)
 
 
 def _as_numpy(x: Value, atom: Atom) -> np.ndarray:

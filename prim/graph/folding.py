@@ -64,6 +64,8 @@ def _folded(eqn: Eqn, xs: Sequence[np.ndarray]) -> Value:
     name, params, out = eqn.primitive.name, eqn.params, eqn.outvars[0].aval
     if name in _ENTRYWISE:
         return _ENTRYWISE[name](*xs)
+    if eqn.primitive is lax.device_put_p:
+        return list(xs)
     if is_copy(eqn):
         is_rounded = is_inexact(eqn.invars[0].aval) and out.dtype.kind in "iu"
         return None if is_rounded and not (abs(xs[0]) < np.iinfo(out.dtype).max).all() else xs[0]

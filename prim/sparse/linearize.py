@@ -42,8 +42,10 @@ def forward(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
         xs, seeds = selected(args[:count], active), list(args[count:])
         return jax.jvp(f, xs, seeds)[1] if at_once else jax.linearize(f, *xs)[1](*seeds)
 
-    # JAX's rule for a reducer of the user's own computes values and tangents in one equation.
+    # `jvp` traces faster, but leaves the values of control flow in one equation with the tangents.
+    # `linearize` fails on a reducer of the user's own.
     at_once = any("jaxpr" in e.params and not bodies.form_of(e) for e in walker.equations(jaxpr))
+    at_once |= all(bodies.form_of(e) in (None, Form.CALL, Form.CUSTOM) for e in jaxpr.eqns)
     return cse(tracing.trace(partial(tangents, at_once), avals).jaxpr)
 
 

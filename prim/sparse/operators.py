@@ -156,7 +156,14 @@ def _arrays(
             if sparse
             else y
         ]
-    empty = cache(lambda shape, dtype: jnp.zeros(shape, dtype))
+
+    @cache
+    def empty(shape: Shape, dtype: np.dtype) -> Value:
+        nothing = np.zeros(0, dtype), np.zeros((0, len(shape)), np.int32)
+        return (
+            BCOO(nothing, shape=shape, unique_indices=True) if sparse else jnp.zeros(shape, dtype)
+        )
+
     for out, terms in zip(jaxpr.out_avals, tensors.derivatives(jaxpr, args, active, order, sparse)):
         by_inputs = defaultdict(list)
         for term in terms:
@@ -165,8 +172,9 @@ def _arrays(
             shapes, some = [xs[i].shape for i in places], by_inputs.get(places)
             shape, dtype, is_unique = sum(shapes, out.shape), xs[places[0]].dtype, True
             if not some:
-                data, indices = empty((0,), dtype), empty((0, len(shape)), np.int32)
-            elif (data := tensors.as_array(some)) is not None:
+                found.append(empty(shape, dtype))
+                continue
+            if (data := tensors.as_array(some)) is not None:
                 indices = _every_index(shape) if sparse else None
             else:
                 with limits.blaming(None, next((p.summed_at for p in some if p.summed_at), None)):
@@ -177,10 +185,7 @@ def _arrays(
             elif indices is None:
                 found.append(data.reshape(shape))
             else:
-                zeros = empty(shape, dtype)
-                found.append(
-                    zeros.at[*indices.T].add(data if shape else data.sum()) if some else zeros
-                )
+                found.append(empty(shape, dtype).at[*indices.T].add(data if shape else data.sum()))
     return found
 
 

@@ -22,6 +22,7 @@ from prim.sparse.pattern import Pattern
 
 FEW = 32  # passes. With no more, a dense result is not looked at for sparsity.
 _CACHED = 2**21  # numbers that one batch of products may always compute
+_HELD = 2**30  # and that it may compute so as to take eight
 
 
 def size_of(jaxpr: Jaxpr) -> int:
@@ -65,7 +66,7 @@ class Products:
         self.entries: tuple[np.ndarray, np.ndarray] | None = None
         self.pattern, self.passes = Pattern(self._columns), self._columns
         self._too_full: limits.NotSparse | None = None
-        if exact or self.passes > FEW:
+        if exact or (self.passes > FEW and outputs > 1):
             try:
                 self._plan(exact)
             except limits.TooFull as error:
@@ -169,11 +170,10 @@ class Products:
             )
             return jnp.concatenate([*map(jnp.ravel, jaxprs.evaluate(linear, args + seeds, again))])
 
-        # Most of what a pass computes is fused away.
-        room = max(_CACHED, count * width // 2)
-        return pieces.stacked(
-            product, count, max(1, room // (size_of(self._jaxpr) + width + len(colours)))
-        )
+        # Most of what a pass computes is fused away. A few at once share their matrix products.
+        size = size_of(self._jaxpr) + width + len(colours)
+        most = max(max(_CACHED, count * width // 2) // size, min(8, _HELD // size), 1)
+        return pieces.stacked(product, count, most)
 
 
 def by_arrays(

@@ -65,8 +65,6 @@ STEPS = [
     lambda a, b: jnp.take(a, TO, 0, fill_value=0.5) * b,
     lambda a, b: jnp.take_along_axis(a, jnp.argsort(b + np.arange(3) / 7, 1), 1),
     lambda a, b: a.at[TO].add(jnp.sin(b)),
-    lambda a, b: jnp.sin(a.at[TO].add(b * b, mode="promise_in_bounds")),
-    lambda a, b: jnp.sin(jax.ops.segment_sum(a[TO] * b, FROM, N)),
     lambda a, b: a.at[TO].subtract(b * b),
     lambda a, b: a.at[TO.astype(np.uint8)].add(b, mode="clip"),
     lambda a, b: a.at[FROM[1:5], 1:].set(b[:4, :2] ** 2),
@@ -99,6 +97,9 @@ STEPS = [
     lambda a, b: lax.cond(a[0, 0] > 0.1, lambda: jnp.cos(b), lambda: a[FROM] * KEEP),
     lambda a, b: jax.vmap(lambda x, y: lax.cond(x[0] > 0.1, jnp.sin, lambda x: x * y, x))(a, b),
     lambda a, b: jax.checkpoint(lambda x: jnp.arctan(x)[::-1])(a),
+    # These two break a promise to be in range, where JAX's own modes disagree.
+    lambda a, b: jnp.sin(a.at[TO].add(b * b, mode="promise_in_bounds")),
+    lambda a, b: jnp.sin(jax.ops.segment_sum(a[TO] * b, FROM, N)),
 ]
 
 # The sparse functions' estimates of cost, made to choose each method on these small arrays.
@@ -111,7 +112,7 @@ METHODS = [
 
 
 def program(rng, first, length):
-    chosen = rng.permutation([first, *rng.integers(len(STEPS), size=length - 1)])
+    chosen = rng.permutation([first, *rng.integers(len(STEPS) - 2, size=length - 1)])
     steps = [(STEPS[i], rng.integers(k + 1)) for k, i in enumerate(chosen)]
 
     def f(x):
@@ -161,6 +162,7 @@ def check(seed, first=None, tool=None, method=None, length=4, run=None):
     rng = np.random.default_rng([2, seed])
     drawn = [rng.integers(n) for n in (len(STEPS), 8, len(METHODS))]
     first, tool, method = (a if b is None else b for a, b in zip(drawn, (first, tool, method)))
+    tool = 0 if first >= len(STEPS) - 2 and length > 1 else tool
     dtype = np.float32 if seed % 3 == 1 else np.float64
     f, x = program(rng, first, length), rng.normal(size=(N, 3)).astype(dtype)
     weights = (rng.normal(size=x.shape) * (rng.random(x.shape) < 0.7)).astype(dtype)
