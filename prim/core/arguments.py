@@ -128,10 +128,10 @@ class Point:
 
         *tries, last = dict.fromkeys(tuple(map(test, others)) for test in _TRACED)
         for traced in *tries, last:
-            given = list(map(_as_operand, selected(others, traced))), self.leaves
+            arrays = list(map(_as_operand, selected(others, traced))), self.leaves
             try:
                 self.jaxpr, self.operands, self._build = tracing.stage(
-                    partial(flat, traced), given, {}, is_dynamic
+                    partial(flat, traced), arrays, {}, is_dynamic
                 )
             except Exception:  # whatever Python or NumPy raises when it is given a tracer
                 if traced is last:

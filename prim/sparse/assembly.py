@@ -221,8 +221,8 @@ def _product(a: Blocks, b: Blocks) -> Iterator[Blocks]:
             yield result(columns, lax.collapse(pieces.stacked(piece, steps, 1), 0, 2))
             continue
         places, targets = distinct(columns, [x.count for x in inputs])
-        targets = jnp.asarray(targets.reshape(steps, -1))
-        add = lambda total, k, to=targets, piece=piece: total.at[to[k]].add(
+        by_piece = jnp.asarray(targets.reshape(steps, -1))
+        add = lambda total, k, to=by_piece, piece=piece: total.at[to[k]].add(
             piece(k), mode="promise_in_bounds", wrap_negative_indices=False
         )
         zeros = jnp.zeros((len(places), *support.shape), a.data.real.dtype)

@@ -18,7 +18,7 @@ from prim.graph.dataflow import is_complex
 from prim.graph.dependence import with_rank
 from prim.graph.index_maps import with_mode
 from prim.graph.traits import Form
-from prim.graph.types import Array, Eqn, Flat, Jaxpr, Mask, Value, Values
+from prim.graph.types import Eqn, Flat, Jaxpr, Mask, Value, Values
 from prim.graph.values import add_all, compact, merge, selected, spread
 from prim.sparse import limits
 from prim.sparse.pattern import Pattern
@@ -133,7 +133,7 @@ def by_matrices(
     is_used = np.any([support.any(1) for support in supports], 0)
     used = np.concatenate([np.zeros(0, int), *(c.ravel() for _, c in operands if is_used[c].any())])
 
-    def column(unit: complex, k: Array) -> Values:
+    def column(unit: complex, k: Value) -> Values:
         seeds = (jnp.where(columns == k, unit, 0) for _, columns in operands)
         seeds = (
             jnp.broadcast_to(s, x.shape).astype(x.dtype)

@@ -52,6 +52,7 @@ class NonlinearProgram:
         self, objective: Function, constraints: Function, x0: np.ndarray, args: Sequence[Any]
     ) -> None:
         self.x0, self.n, self._settings = x0, len(x0), Settings.current()
+        self._tree: Any
         leaves, self._tree = jax.tree.flatten(tuple(args))
         self._is_traced = tuple(map(_is_float, leaves))
         self._first = [np.array(x) if isinstance(x, np.ndarray) else x for x in leaves]

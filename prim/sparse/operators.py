@@ -147,6 +147,7 @@ def _arrays(
     from jax.experimental.sparse import BCOO  # slow to import
 
     xs, found = selected(jaxpr.in_avals, active), []
+    indices: Value
     if rows is not None:
         jaxpr, order = of_rows(jaxpr, active, order, rows)
     if not order:  # of a gradient
@@ -159,7 +160,7 @@ def _arrays(
 
     @cache
     def empty(shape: Shape, dtype: np.dtype) -> Value:
-        nothing = np.zeros(0, dtype), np.zeros((0, len(shape)), np.int32)
+        nothing: Value = np.zeros(0, dtype), np.zeros((0, len(shape)), np.int32)
         return (
             BCOO(nothing, shape=shape, unique_indices=True) if sparse else jnp.zeros(shape, dtype)
         )

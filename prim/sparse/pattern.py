@@ -32,7 +32,7 @@ _MOST_ROUNDS = 32  # of a `while` whose steps are not known
 _MOST_TERMS = 2**25  # of a matrix product whose zeros are followed one by one
 
 _OPENED = (Form.GROUP, Form.CUSTOM, Form.CALL, Form.CHECKPOINT, Form.WRAPPER)
-_ANY = np.int32(CONSTANT)
+_NONE, _ANY = np.array(ZERO, np.int32), np.array(CONSTANT, np.int32)
 
 
 class Entries(NamedTuple):
@@ -130,6 +130,7 @@ class Pattern:
             return [_ANY] * len(eqn.outvars)
         if not all(var.aval.size for var in eqn.outvars):
             return self._by_batch_axes(eqn, xs)
+        floor = ZERO if row.calculus is Calculus.LINEAR else CONSTANT
         data = [xs[i] for i in data_places(eqn)]
         is_known = all(
             x in constants for i, x in enumerate(eqn.invars) if i not in data_places(eqn)
@@ -144,18 +145,19 @@ class Pattern:
         if primitive is lax.div_p:
             return [narrowest(self._union(xs) * (xs[0] != ZERO))]
         if row.layout is Layout.ENTRYWISE:
-            floor = ZERO if row.calculus is Calculus.LINEAR else CONSTANT
             return [np.maximum(self._union(data), floor)] * len(eqn.outvars)
         if row.layout is Layout.MOVES and is_known:
             fill = int(eqn.params.get("fill_value", 0) != 0)
             moved = index_maps.moved(eqn, [x[None] for x in data], read, fill)
             return [narrowest(y[0]) for y in moved]
         if row.layout is Layout.WRITES and is_known and eqn.invars[2].aval.size:
-            return [self._written(eqn, *data, index_maps.targets(eqn, read))]
+            found = self._written(eqn, xs[0], xs[2], index_maps.targets(eqn, read))
+            applies = primitive is lax.scatter_p and eqn.params["update_jaxpr"] is not None
+            return [np.maximum(found, CONSTANT if applies else ZERO)]
         if primitive is lax.dot_general_p:
             return [self._union(self._product(eqn, xs, i) for i in range(2))]
         if row.layout is Layout.RUNNING:
-            return [self._running(eqn, xs[0])]
+            return [np.maximum(self._running(eqn, xs[0]), floor)]
         if (row.layout is Layout.WINDOW or row is OPAQUE) and (inner := self._inner(eqn)):
             given = [
                 Entries(x, None if is_inexact(a.aval) else read(a)) for x, a in zip(xs, eqn.invars)
@@ -171,7 +173,7 @@ class Pattern:
         is_linear, outs = primitive_traits(eqn).calculus is Calculus.LINEAR, []
         is_linear &= eqn.primitive is not lax.gather_p  # which may fill in a constant
         for var, sources in zip(eqn.outvars, batch_axes_of(eqn)):
-            terms = [np.int32(ZERO if is_linear else CONSTANT)]
+            terms = [_NONE if is_linear else _ANY]
             for i, pairs in sources.items():
                 to = {a: b for b, a in pairs}
                 x = self.sets.over(xs[i], tuple(a for a in range(xs[i].ndim) if a not in to))
@@ -202,7 +204,7 @@ class Pattern:
         x, meets, axes = lifted[i], narrowest(lifted[1 - i] != ZERO), range(rank, lifted[0].ndim)
         is_long = math.prod(np.broadcast_shapes(x.shape, meets.shape)) > _MOST_TERMS
         if x.max() <= CONSTANT and lifted[1 - i].min() > CONSTANT:  # it adds nothing to the other
-            return np.int32(ZERO)
+            return _NONE
         if is_long and all(n == 1 for n in meets.shape[: len(factors[0].paired)]):
             return self._by_nonzeros(x, meets, rank)
         meets = meets.any(tuple(a for a in axes if is_long or x.shape[a] == 1), keepdims=True)
@@ -264,7 +266,7 @@ class Pattern:
         length, turn = eqn.params["length"], -1 if eqn.params["reverse"] else 1
         if not _indexes_by_step(step, fixed, carry, sequences):
             carry, sequences = ([Entries(x.sets) for x in some] for some in (carry, sequences))
-        item = lambda x, k: None if x is None else x[k if len(x) > 1 else 0]
+        item: Value = lambda x, k: None if x is None else x[k if len(x) > 1 else 0]
         is_steady = all(len(x) == 1 for pair in sequences for x in pair if x is not None)
         given, outs, stacked = None, list[Entries](), list[list[Entries]]()
         for k in range(length)[::turn]:

@@ -99,8 +99,8 @@ class Products:
         self.entries = rows, columns = sets.members(numbers)
         self._is_long = colouring.long_rows(rows, columns)
         self._is_long &= self._is_long.any() and self._transpose is not None
-        self.passes = np.bincount(rows[~self._is_long], minlength=1).max()
-        self.passes += np.bincount(columns[self._is_long], minlength=1).max()
+        self.passes = int(np.bincount(rows[~self._is_long], minlength=1).max())
+        self.passes += int(np.bincount(columns[self._is_long], minlength=1).max())
 
     def terms(self, args: Values) -> list[list[Blocks]]:
         """For each result."""
@@ -126,7 +126,7 @@ class Products:
             places = colours[ins[chosen]] * products.shape[1] + outs[chosen]
             pair = (rows[chosen], columns[chosen])[:: -1 if self.is_reversed else 1]
             for k, term in by_arrays(
-                partial(take, products.ravel()), places, *pair, self._jaxpr, self._xs
+                partial(take, products.ravel()), places, pair, self._jaxpr, self._xs
             ):
                 found[k].append(term)
         return found
@@ -179,13 +179,12 @@ class Products:
 def by_arrays(
     read: Callable[[np.ndarray], Array],
     places: np.ndarray,
-    rows: np.ndarray,
-    columns: np.ndarray,
+    entries: tuple[np.ndarray, ...],
     jaxpr: Jaxpr,
     xs: Values,
 ) -> list[tuple[int, Blocks]]:
     """Entries of the whole Jacobian, which `read` finds at their places, by result and input."""
-    outs, firsts = _starts(jaxpr.out_avals), _starts(xs)
+    (rows, columns), outs, firsts = entries, _starts(jaxpr.out_avals), _starts(xs)
     ks, inputs = (
         np.searchsorted(s, at, "right") - 1 for s, at in ((outs, rows), (firsts, columns))
     )

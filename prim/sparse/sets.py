@@ -79,7 +79,7 @@ class Sets:
         """Entry by entry, of arrays that broadcast."""
         found = np.maximum(a, b)
         if (differ := (a != b) & (np.minimum(a, b) > CONSTANT)).any():
-            found, count = np.array(found), np.count_nonzero(differ)
+            found, count = np.array(found), int(differ.sum())
             pairs = [np.broadcast_to(x, found.shape)[differ] for x in (a, b)]
             found[differ] = self.by_group(
                 np.tile(np.arange(count), 2), np.concatenate(pairs), count

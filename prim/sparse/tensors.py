@@ -248,7 +248,7 @@ def _raised(term: Blocks, indices: Values, slope: Blocks) -> Blocks:
         data, support = data[:, :, 0], support[:, 0]
     indices, inputs = [take(index, blocks) for index in indices], list(term.inputs)
     at, columns = dict(zip(term.axes, indices)), indices[len(term.at) :]
-    split = [k for k in range(order) if k + 1 in slope.at]
+    split = tuple(k for k in range(order) if k + 1 in slope.at)
     for k in split:
         columns[k] = columns[k] * inputs[k].width + slope.at[k + 1]
         inputs[k] = Input(inputs[k].place, inputs[k].count * inputs[k].width, 1)
@@ -256,7 +256,7 @@ def _raised(term: Blocks, indices: Values, slope: Blocks) -> Blocks:
     own = np.expand_dims(term.support.any(tuple(a - 1 for a in slope.at if a)), split)
     data, support = (
         jnp.expand_dims(data, [k + 2 for k in split]),
-        np.expand_dims(support, [k + 1 for k in split]),
+        np.expand_dims(support, tuple(k + 1 for k in split)),
     )
     return Blocks(
         term.shape,

@@ -105,8 +105,8 @@ class Patch:
         v = (viewed(x, local.view) * self.unit**-power).astype(y.dtype)
         frozen, symbols = lax.stop_gradient(v), _Symbols(around, y.dtype)
         near = symbols.within(self.radii, abs(frozen), power) & (point.is_bounded or frozen >= 0)
-        for series, is_signed in local.limits:
-            lead = series.coefficient(series.lowest) if is_signed else None
+        for limit, is_signed in local.limits:
+            lead = limit.coefficient(limit.lowest) if is_signed else None
             if lead and lead.number() is None:
                 near &= symbols.sum((m, c) for (_, m), c in lead.terms.items()) > 0
         near &= symbols.checked([(self.scale, 1), *(t for p in self.parts for t in p.factor)])
@@ -125,7 +125,7 @@ class Patch:
         near &= (frozen == 0) | ~(abs(lax.stop_gradient(series) - value) > self._loss(around))
         return straight_through(choose(near, series, y, local.at is not None), value)
 
-    def _loss(self, around: Environment) -> Array:
+    def _loss(self, around: Environment) -> Value:
         """A bound on the rounding error in the formula's value."""
         start = jnp.asarray(around.frozen(self.point.var))
         info, errors = jnp.finfo(start.dtype), {self.point.var: abs(start)}

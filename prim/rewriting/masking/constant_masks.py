@@ -242,7 +242,7 @@ def _is_entrywise(eqn: Eqn) -> bool:
 
 def _written(eqn: Eqn, active: list[Entries], indices: Value) -> Entries:
     """The entries of a write's result that an active entry goes to."""
-    xs = [np.False_ if active[i] is None else active[i] for i in data_places(eqn)]
+    xs: Values = [np.False_ if active[i] is None else active[i] for i in data_places(eqn)]
     is_known = numpy_for(*xs, indices) is np and eqn.primitive is lax.scatter_add_p
     if is_known and (counts := fold(eqn, [1 * xs[0], indices, 1 * xs[1]])):
         return narrowest(counts[0] > 0)
