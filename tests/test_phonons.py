@@ -14,7 +14,7 @@ def test_an_alloy_from_a_file(x64, tmp_path):
     alloy = bulk("Cu", a=3.75, cubic=True)
     alloy.symbols[0] = "Au"
     ase.io.write(tmp_path / "POSCAR", alloy)
-    found = phonons.main([str(tmp_path / "POSCAR"), "--out", str(tmp_path), "--supercell", *"211"])
+    found = phonons.main([str(tmp_path / "POSCAR"), "--out", str(tmp_path), "--supercell", *"222"])
     atoms, forces = phonons.to_ase(found.supercell), []
     for step in 1e-4, -1e-4:
         moved = atoms.copy()

@@ -108,9 +108,8 @@ def primitive_of(eqn: Eqn) -> Primitive:
 def implementation(primitive: Primitive) -> Callable[..., Any]:
     """The function behind another library's primitive. JAX's sparse arrays keep theirs private."""
     module = sys.modules.get(f"jax.experimental.sparse.{primitive.name.split('_')[0]}")
-    if getattr(module, f"{primitive.name}_p", None) is primitive:
-        return getattr(module, f"_{primitive.name}_impl", primitive.impl)
-    return primitive.impl
+    private = getattr(module, f"_{primitive.name}_impl", primitive.impl)
+    return private if primitive == getattr(module, f"{primitive.name}_p", None) else primitive.impl
 
 
 def checkpoint_params(eqn: Eqn) -> dict[str, Any]:

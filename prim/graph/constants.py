@@ -104,7 +104,7 @@ class Constants:
             eqn = next(self._pending)
             is_open = all(is_inexact(var.aval) and var not in self for var in eqn.outvars)
             masks = self._passed_on(eqn) if is_open else None
-            self._supports.update(zip(eqn.outvars, masks or [np.True_] * len(eqn.outvars)))
+            self._supports.update(zip(eqn.outvars, masks or [np.array(True)] * len(eqn.outvars)))
         return np.array(self._supports.get(atom, True), copy=None, ndmin=len(shape_of(atom)))
 
     def _passed_on(self, eqn: Eqn) -> Values | None:

@@ -140,7 +140,10 @@ def _square_of_a_multiple(
         if moves or len(compact(squares)) == len(xs):
             return y
         # The other factor is applied twice, since the slopes of its square may be out of range.
-        return jaxprs.bind(eqn, [y if s else x for x, s in pairs])[0]
+        # XLA may square it all the same.
+        factor = lax.stop_gradient(next(x for x, s in pairs if not s))
+        is_in_range = jnp.isfinite(size := lax.square(factor)) & ((size != 0) | (factor == 0))
+        return jaxprs.bind(eqn, [y if s else x for x, s in pairs])[0] * is_in_range
 
     return square
 

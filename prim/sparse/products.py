@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import source_info_util
 
 from prim.graph import autodiff, jaxprs, walker
 from prim.graph.bodies import CONTROL, bodies_of, form_of
@@ -106,11 +107,15 @@ class Products:
         """For each result."""
         if self._too_full:
             raise self._too_full
-        for eqn in self.pattern.opaque:
-            at_its_line = (
+        for eqn in self.pattern.opaque:  # JAX's rules may hide the line, or the function's name
+            origins = [
                 e for e in self._rules if e.source_info.traceback is eqn.source_info.traceback
-            )
-            limits.note_opaque(next(at_its_line, eqn))
+            ]
+            if not source_info_util.summarize(eqn.source_info):
+                origins += [
+                    e for e in walker.equations(self._jaxpr) if e.primitive is eqn.primitive
+                ]
+            limits.note_opaque([*origins, eqn][0])
         if self.entries is None:
             return self._whole(self._run(self.linear, args, np.arange(self._columns)))
         rows, columns = self.entries

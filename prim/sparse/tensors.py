@@ -11,8 +11,9 @@ import numpy as np
 from jax import lax
 
 from prim.graph import compat, jaxprs, tracing, walker
-from prim.graph.dataflow import active_variables, among, variables
+from prim.graph.dataflow import active_variables, among, dependents, is_inexact, variables
 from prim.graph.index_maps import grid, numpy_for, unraveled
+from prim.graph.traits import Selects, primitive_traits
 from prim.graph.types import Array, Eqn, Jaxpr, Mask, Shape, Value, Values, Var
 from prim.graph.values import selected
 from prim.sparse import assembly, limits, linearize, lowering
@@ -28,6 +29,7 @@ _SHORT = 100  # equations, with which assembly is tried before the pattern is kn
 _LONGEST = 300  # equations outside the regions, past which assembly takes too long to compile
 _WORTH_AN_EQUATION = 500_000  # numbers saved in each run, for one more to be compiled
 _FEW_COLOURS = 16
+_MOST_TO_STAY = 2048  # products, to keep the pattern from moving with the values of floats
 
 
 def derivatives(
@@ -89,43 +91,69 @@ def _cheapest(
     jaxpr: Jaxpr,
     active: Mask,
     exact: bool,
+    largest: float,
     assemble: Callable[[Jaxpr], list[list[Blocks]]],
     plan: Callable[[], tuple[Products, Callable[[], list[list[Blocks]]]]],
 ) -> list[list[Blocks]]:
     """By assembly, if that saves enough work to be worth its longer program. Else by products."""
     size, columns = size_of(jaxpr), sum(a.size for a in selected(jaxpr.in_avals, active))
 
-    def assembled(passes: int, longest: float) -> list[list[Blocks]] | None:
+    is_unsteady = _is_indexed_by_floats(jaxpr)
+
+    def assembled(passes: int, longest: float, may_move: bool) -> list[list[Blocks]] | None:
         try:
-            with limits.at_most(limits.LARGEST, 4 * passes * size + 2**20), limits.tentatively():
+            with limits.at_most(largest, passes * size + 2**20), limits.tentatively():
                 short = lowering.for_assembly(jaxpr, active)
                 varying = active_variables(short, active)
-                if sum(not varying.isdisjoint(eqn.outvars) for eqn in short.eqns) <= longest:
-                    return assemble(short)
-        except limits.NoFanIn:
-            if exact:
+                if sum(not varying.isdisjoint(eqn.outvars) for eqn in short.eqns) > longest:
+                    raise limits.NotSparse
+                found = assemble(short)
+                if not may_move and not all(is_known(*t.indices) for some in found for t in some):
+                    raise limits.NotSparse
+                return found
+        except linearize.ERRORS as error:
+            if isinstance(error, limits.NoFanIn) and exact and may_move:
                 raise
-        except linearize.ERRORS:
-            pass
         return None
 
     affordable = lambda passes: min(_LONGEST, 30 + passes * size / _WORTH_AN_EQUATION)
     is_sure = affordable(columns) == _LONGEST and sum(1 for _ in walker.equations(jaxpr)) <= _SHORT
-    if is_sure and (found := assembled(columns, _LONGEST)) is not None:
+    if is_sure and (found := assembled(columns, _LONGEST, not is_unsteady)) is not None:
         return found
     products, by_products = plan()
-    if not is_sure and products.passes > _FEW_COLOURS:
-        is_hidden = products.pattern.has_traced_index and products.passes > FEW
-        longest = max(affordable(products.passes), is_hidden * min(products.passes, 4 * _LONGEST))
-        if (found := assembled(products.passes, longest + is_hidden * 30)) is not None:
+    is_hidden = products.pattern.has_traced_index and products.passes > FEW
+    may_move = not is_unsteady or (is_hidden and products.passes > _MOST_TO_STAY)
+    if products.passes > _FEW_COLOURS and (not is_sure or (is_unsteady and may_move)):
+        longest = max(
+            affordable(products.passes), is_hidden * min(30 + products.passes, 4 * _LONGEST)
+        )
+        if (found := assembled(products.passes, longest, may_move)) is not None:
             return found
     return by_products()
+
+
+def _is_indexed_by_floats(jaxpr: Jaxpr) -> bool:
+    """Whether an index comes from floats, as those of `sort` and `argmax` do."""
+    varying = dependents(jaxpr, tuple(map(is_inexact, jaxpr.in_avals)))
+
+    def indices(eqn: Eqn) -> Values:
+        if eqn.primitive in (lax.sort_p, lax.top_k_p):
+            return eqn.invars
+        is_indexed = primitive_traits(eqn).selects is Selects.PLACES
+        return [x for x in eqn.invars if is_indexed and not is_inexact(x.aval)]
+
+    return any(any(among(indices(eqn), varying)) for eqn in jaxpr.eqns)
 
 
 def _of_order(
     jaxpr: Jaxpr, args: Values, active: Mask, order: int, exact: bool, is_gradient: bool = False
 ) -> list[list[Blocks]]:
     seeds = lambda: _seeds(selected(jaxpr.in_avals, active))
+    rows, columns = (
+        sum(a.size for a in x) for x in (jaxpr.out_avals, selected(jaxpr.in_avals, active))
+    )
+    # Products take little more memory than a dense result, so its assembly may take no more.
+    largest = limits.LARGEST if exact or is_gradient else max(2**23, 2 * rows * columns**order)
     if order == 1:
 
         def jacobian(short: Jaxpr) -> list[list[Blocks]]:
@@ -137,12 +165,9 @@ def _of_order(
             products = Products(jaxpr, active, exact, is_gradient)
             return products, lambda: products.terms(args)
 
-        rows, columns = (
-            sum(a.size for a in x) for x in (jaxpr.out_avals, selected(jaxpr.in_avals, active))
-        )
         is_narrow = rows <= max(_FEW_COLOURS, columns // 8)
         if not is_narrow:
-            return _cheapest(jaxpr, active, exact, jacobian, plan)
+            return _cheapest(jaxpr, active, exact, largest, jacobian, plan)
         products, by_products = plan()
         return _by_cones(jaxpr, args, active, products) or by_products()
 
@@ -166,7 +191,7 @@ def _of_order(
         return products, lambda: raised(products.terms(args))
 
     if order == 2 and all(aval.size == 1 for aval in jaxpr.out_avals):
-        return _cheapest(jaxpr, active, exact, hessian, plan_from_gradient)
+        return _cheapest(jaxpr, active, exact, largest, hessian, plan_from_gradient)
     data, raised = _lower_order(jaxpr, args, active, order)
     return raised(_of_order(lowering.inline_control_flow(data, active), args, active, 1, exact))
 
@@ -176,9 +201,9 @@ def _by_cones(
 ) -> list[list[Blocks]] | None:
     """A few rows by assembly in reverse mode, which computes each only where it is not zero."""
     pattern, cost = products.pattern, products.passes * size_of(jaxpr)
-    is_worth_it = (
-        3 * pattern.needed < products.passes * pattern.computed or pattern.has_traced_index
-    )
+    is_worth_it = 3 * pattern.needed < products.passes * pattern.computed
+    if pattern.has_traced_index:
+        is_worth_it = not _is_indexed_by_floats(jaxpr) or products.passes > _MOST_TO_STAY
     longest = min(_LONGEST, cost / _WORTH_AN_EQUATION + 30 * (products.passes > _FEW_COLOURS)) * 3
     if (
         not (products.is_reversed and is_worth_it and products.passes > 1)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax.extend.core import Primitive
 from primitives import NAMES, SHAPE, equations, example
+from uncompiled import uncompiled
 
 import prim
 from prim.graph import autodiff, dependence, index_maps, jaxprs, traits
@@ -102,7 +103,7 @@ def test_a_discarded_row_passes_through(name):
     along = lambda g: lambda x: jax.jvp(g, [x], [X])[1]
     slope = along if name == "while" else jax.grad
     padded = np.concatenate([X[:2] ** 2, -X[2:]])
-    got, expected = jax.jit(lambda a, b: (slope(prim.rewrite(weighted))(a), slope(weighted)(b)))(
+    got, expected = uncompiled(lambda a, b: (slope(prim.rewrite(weighted))(a), slope(weighted)(b)))(
         padded, X**2
     )
     assert np.isfinite(expected).all()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from transformations import forward
+from uncompiled import uncompiled
 
 import prim
 from prim.graph import walker
@@ -107,8 +108,8 @@ def assert_close(got, expected):
 def test_a_padded_row(name):
     loss = lambda x, w: jnp.sin(LAYERS[name](jnp.sqrt(x), w)[:3]).sum()
     ours, expected = (
-        jax.jit(lambda x: derivatives(loss, x)),
-        jax.jit(lambda x: reference(loss, x))(ROWS),
+        uncompiled(lambda x: derivatives(loss, x)),
+        uncompiled(lambda x: reference(loss, x))(ROWS),
     )
     for padding in (0, -1):  # a singular matrix or logits of -inf, and NaN
         assert_close(ours(np.pad(ROWS, [(0, 1), (0, 0)], constant_values=padding)), expected)
@@ -146,8 +147,8 @@ MASKS = {
 @pytest.mark.parametrize("name", MASKS)
 @pytest.mark.sweep(2)
 def test_a_mask(name):
-    got = jax.jit(lambda x: derivatives(MASKS[name], x))(np.pad(ROWS, [(0, 1), (0, 0)]))
-    assert_close(got, jax.jit(lambda x: reference(MASKS[name], x))(ROWS))
+    got = uncompiled(lambda x: derivatives(MASKS[name], x))(np.pad(ROWS, [(0, 1), (0, 0)]))
+    assert_close(got, uncompiled(lambda x: reference(MASKS[name], x))(ROWS))
 
 
 @pytest.mark.parametrize(

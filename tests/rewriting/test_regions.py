@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 from transformations import forward
+from uncompiled import uncompiled
 
 import prim
 
@@ -38,7 +39,7 @@ DISCARDS = {
 
 def first_two(f, t=0.0):
     g = jax.grad(prim.rewrite(f))
-    return jax.jit(lambda t: [g(t), jax.grad(g)(t), forward(g)(t), prim.derivative(f, 2)(t)])(t)
+    return uncompiled(lambda t: [g(t), jax.grad(g)(t), forward(g)(t), prim.derivative(f, 2)(t)])(t)
 
 
 def roots(*points):

@@ -127,7 +127,7 @@ def test_in_every_mode(x64, name):
     f, t, order, expected = CASES[name]
     g = prim.rewrite(f)
     modes = repeat(jax.grad, g, order), repeat(forward, g, order), prim.derivative(f, order)
-    got = jax.jit(lambda t: [mode(t) for mode in modes])(t)
+    got = uncompiled(lambda t: [mode(t) for mode in modes])(t)
     np.testing.assert_allclose(got, expected, rtol=1e-9, atol=1e-12)
 
 

@@ -161,7 +161,8 @@ def test_higher_orders(name, order):
 
 @pytest.mark.parametrize("name", ["pairs", "columns"])
 def test_the_hessian_of_an_array(name):
-    assert_equal(prim.hessian(FUNCTIONS[name], sparse=True)(X), jax.hessian(FUNCTIONS[name])(X))
+    ours, plain = prim.hessian(FUNCTIONS[name], sparse=True), jax.hessian(FUNCTIONS[name])
+    assert_equal(uncompiled(ours)(X), uncompiled(plain)(X))
 
 
 @pytest.mark.parametrize("sparse", [False, True])
@@ -208,7 +209,7 @@ TRACED = {
 @pytest.mark.parametrize("name", TRACED)
 def test_traced_indices(name):
     got = jax.jit(prim.hessian(TRACED[name], sparse=True))(X, NEIGHBOURS)
-    assert_equal(got, jax.jit(jax.hessian(TRACED[name]))(X, NEIGHBOURS))
+    assert_equal(got, uncompiled(jax.hessian(TRACED[name]))(X, NEIGHBOURS))
 
 
 def test_a_traced_sum():
@@ -232,7 +233,7 @@ def test_under_vmap_and_grad():
         lambda x, a: (jax.vmap(hessian, (0, None))(jnp.stack([x, 2 * x]), a) ** 2).sum()
     )
     got, expected = (
-        jax.jit(jax.grad(loss(h), (0, 1)))(X, 0.5) for h in (ours, jax.hessian(energy))
+        uncompiled(jax.grad(loss(h), (0, 1)))(X, 0.5) for h in (ours, jax.hessian(energy))
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-9), got, expected)
     batch = jax.vmap(prim.hessian(energy, sparse=True), (None, 0))(X, jnp.array([0.5, 1]))
@@ -300,7 +301,7 @@ def test_a_hub_costs_only_its_own_entries():
     ids=["sparse", "in blocks"],
 )
 def test_dense_results(f):
-    np.testing.assert_allclose(prim.hessian(f)(X), jax.jit(jax.hessian(f))(X), atol=1e-8)
+    np.testing.assert_allclose(prim.hessian(f)(X), uncompiled(jax.hessian(f))(X), atol=1e-8)
 
 
 def test_a_dense_result_takes_little_more_memory_than_itself():
@@ -345,6 +346,6 @@ def test_bad_input(call, error, message):
 
 def test_batched_determinants_keep_their_blocks(x64):
     f, x = lambda x: jnp.sin(prim.det(x)).sum(), np.random.default_rng(0).normal(size=(6, 4, 4))
-    found = prim.hessian(f, sparse=True)(x)
+    found = uncompiled(prim.hessian(f, sparse=True))(x)
     assert found.nse == 6 * 16**2
-    np.testing.assert_allclose(found.todense(), jax.jit(jax.hessian(f))(x), atol=1e-10)
+    np.testing.assert_allclose(found.todense(), uncompiled(jax.hessian(f))(x), atol=1e-10)
