@@ -103,10 +103,10 @@ def noting_opaque() -> Iterator[list[Eqn]]:
 
 
 @contextmanager
-def tentatively() -> Iterator[None]:
+def tentatively() -> Iterator[list[Eqn]]:
     """What is noted counts only if no error ends the attempt."""
     with noting_opaque() as found:
-        yield
+        yield found
     for eqn in found:
         note_opaque(eqn)
 

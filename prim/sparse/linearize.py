@@ -33,19 +33,25 @@ def _of_active(jaxpr: Jaxpr, active: Mask, args: Values, handler: walker.Handler
     return lambda *some: walker.walk(jaxpr, merge(some, active, args), handler)
 
 
-def forward(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
-    """(the inputs, the tangents of the active ones) -> the tangents of the results."""
+def forward(jaxpr: Jaxpr, active: Mask, like_jax: bool = False) -> Jaxpr:
+    """(the inputs, the tangents of the active ones) -> the tangents of the results.
+
+    If it is `like_jax`, a `custom_vjp` raises later, unless its tangents are never used.
+    """
     count, avals = len(active), [*jaxpr.in_avals, *selected(jaxpr.in_avals, active)]
 
     def tangents(at_once: bool, *args: Value) -> Values:
-        f = _of_active(jaxpr, active, list(args[:count]), _with_forward_mode)
+        handler = (lambda *_: None) if like_jax else _with_forward_mode
+        f = _of_active(jaxpr, active, list(args[:count]), handler)
         xs, seeds = selected(args[:count], active), list(args[count:])
         return jax.jvp(f, xs, seeds)[1] if at_once else jax.linearize(f, *xs)[1](*seeds)
 
     # `jvp` traces faster, but leaves the values of control flow in one equation with the tangents.
     # `linearize` fails on a reducer of the user's own.
     at_once = any("jaxpr" in e.params and not bodies.form_of(e) for e in walker.equations(jaxpr))
-    at_once |= all(bodies.form_of(e) in (None, Form.CALL, Form.CUSTOM) for e in jaxpr.eqns)
+    at_once |= like_jax or all(
+        bodies.form_of(e) in (None, Form.CALL, Form.CUSTOM) for e in jaxpr.eqns
+    )
     return cse(tracing.trace(partial(tangents, at_once), avals).jaxpr)
 
 
@@ -68,17 +74,21 @@ def reverse(jaxpr: Jaxpr, active: Mask, like_jax: bool) -> Jaxpr:
     return cse(tracing.trace(cotangents, [*jaxpr.in_avals, *jaxpr.out_avals]).jaxpr)
 
 
-def _with_rule(eqn: Eqn, xs: Values, rule: Flat) -> Values:
-    """The equation, with `rule(operands, tangents or None)` for its JVP."""
-    f = jax.custom_jvp(lambda *xs: jaxprs.bind(eqn, xs))
+def with_jvp(function: Flat, results: Values, rule: Flat) -> Flat:
+    """With `rule(operands, tangents or None)` for the tangents of its results' variables."""
+    f = jax.custom_jvp(function)
 
     @partial(f.defjvp, symbolic_zeros=True)
     def _(xs: Values, tangents: Values) -> tuple[Values, Values]:
         moved = rule(list(xs), [None if type(t) is SymbolicZero else t for t in tangents])
         zero = lambda var: SymbolicZero(var.aval.to_tangent_aval())
-        return f(*xs), [zero(var) if t is None else t for var, t in zip(eqn.outvars, moved)]
+        return f(*xs), [zero(var) if t is None else t for var, t in zip(results, moved)]
 
-    return f(*xs)
+    return f
+
+
+def _with_rule(eqn: Eqn, xs: Values, rule: Flat) -> Values:
+    return list(with_jvp(lambda *xs: jaxprs.bind(eqn, xs), eqn.outvars, rule)(*xs))
 
 
 def _with_forward_mode(eqn: Eqn, xs: Values) -> Values | None:

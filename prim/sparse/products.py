@@ -62,7 +62,10 @@ class Products:
             self.linear = self._map(self.is_reversed)
         except linearize.ERRORS:  # a while_loop, or a rule with only one mode
             self.is_reversed = not self.is_reversed
-            self.linear = self._map(self.is_reversed)
+            try:
+                self.linear = self._map(self.is_reversed)
+            except linearize.ERRORS:
+                self.is_reversed, self.linear = False, linearize.forward(jaxpr, active, True)
         self._rows, self._columns = (inputs, outputs) if self.is_reversed else (outputs, inputs)
         self.entries: tuple[np.ndarray, np.ndarray] | None = None
         self.pattern, self.passes = Pattern(self._columns), self._columns

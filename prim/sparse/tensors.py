@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from prim.graph import compat, jaxprs, tracing, walker
+from prim.graph import bodies, compat, jaxprs, tracing, walker
 from prim.graph.dataflow import active_variables, among, dependents, is_inexact, variables
 from prim.graph.index_maps import grid, numpy_for, unraveled
 from prim.graph.traits import Selects, primitive_traits
@@ -18,6 +18,7 @@ from prim.graph.types import Array, Eqn, Jaxpr, Mask, Shape, Value, Values, Var
 from prim.graph.values import selected
 from prim.sparse import assembly, limits, linearize, lowering
 from prim.sparse.blocks import Blocks, Input, by_entries, grouped, joined, merged, seed
+from prim.sparse.forward_only import with_reverse_mode
 from prim.sparse.indices import is_known, take
 from prim.sparse.linear import Jacobian, Linear
 from prim.sparse.products import FEW, Products, size_of
@@ -45,7 +46,7 @@ def derivatives(
 
 def gradient(jaxpr: Jaxpr, args: Values, active: Mask) -> Array:
     """Of a scalar, in one input."""
-    (x,), terms = selected(args, active), Products(jaxpr, active, False, True).terms(args)[0]
+    (x,), terms = selected(args, active), _of_order(jaxpr, args, active, 1, False, True)[0]
     return terms[0].data.reshape(jnp.shape(x)) if terms else jnp.zeros_like(x)
 
 
@@ -102,12 +103,14 @@ def _cheapest(
 
     def assembled(passes: int, longest: float, may_move: bool) -> list[list[Blocks]] | None:
         try:
-            with limits.at_most(largest, passes * size + 2**20), limits.tentatively():
+            with limits.at_most(largest, passes * size + 2**20), limits.tentatively() as opaque:
                 short = lowering.for_assembly(jaxpr, active)
                 varying = active_variables(short, active)
                 if sum(not varying.isdisjoint(eqn.outvars) for eqn in short.eqns) > longest:
                     raise limits.NotSparse
                 found = assemble(short)
+                if any(map(bodies.form_of, opaque)):  # the whole pattern may know the loop's steps
+                    raise limits.NotSparse
                 if not may_move and not all(is_known(*t.indices) for some in found for t in some):
                     raise limits.NotSparse
                 return found
@@ -169,6 +172,13 @@ def _of_order(
         if not is_narrow:
             return _cheapest(jaxpr, active, exact, largest, jacobian, plan)
         products, by_products = plan()
+        if (
+            is_gradient
+            and rows == 1
+            and products.passes > FEW
+            and (cut := with_reverse_mode(jaxpr, active))
+        ):
+            return Products(cut, active, False, True).terms(args)
         return _by_cones(jaxpr, args, active, products) or by_products()
 
     def hessian(short: Jaxpr) -> list[list[Blocks]]:

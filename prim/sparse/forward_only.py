@@ -1,0 +1,54 @@
+"""The gradient of a function with a `while_loop`, in as many passes as its pattern has colours."""
+
+from jax import lax
+
+from prim.graph import autodiff, bodies, compat, jaxprs, tracing, walker
+from prim.graph.dataflow import active_variables, among, variables
+from prim.graph.types import Jaxpr, Mask, Values
+from prim.graph.values import selected, spread
+from prim.sparse import linearize
+from prim.sparse.blocks import by_entries
+from prim.sparse.indices import take
+from prim.sparse.products import Products
+
+
+def with_reverse_mode(jaxpr: Jaxpr, active: Mask) -> Jaxpr | None:
+    """The function with a reverse mode: up to its last `while_loop`, by a sparse Jacobian."""
+    has_loop = lambda eqn: (
+        eqn.primitive is lax.while_p
+        or any(
+            e.primitive is lax.while_p
+            for body in bodies.bodies_of(eqn)
+            for e in walker.equations(body)
+        )
+    )
+    if not (end := max((k + 1 for k, eqn in enumerate(jaxpr.eqns) if has_loop(eqn)), default=0)):
+        return None
+    made, varying = (
+        {v for e in jaxpr.eqns[:end] for v in e.outvars},
+        active_variables(jaxpr, active),
+    )
+    used = variables([*(x for eqn in jaxpr.eqns[end:] for x in eqn.invars), *jaxpr.outvars])
+    cut, constants = (
+        [v for v in dict.fromkeys(used) if v in made],
+        dict(zip(jaxpr.constvars, jaxpr.consts)),
+    )
+    head = jaxprs.dce(compat.build_jaxpr(jaxpr, constants, jaxpr.invars, cut, jaxpr.eqns[:end]))
+    tail = compat.build_jaxpr(
+        jaxpr, constants, [*jaxpr.invars, *cut], jaxpr.outvars, jaxpr.eqns[end:]
+    )
+    moves = among(cut, varying)
+
+    def rule(xs: Values, tangents: Values) -> Values:
+        given = autodiff.or_zeros(selected(tangents, active), selected(jaxpr.in_avals, active))
+        slopes = Products(jaxprs.dce(head, moves), active, True, False).terms(xs)
+        found = [autodiff.zeros(var.aval).ravel() for var in selected(cut, moves)]
+        for k, term in ((k, by_entries(term)) for k, some in enumerate(slopes) for term in some):
+            steps = take(given[term.inputs[0].place].ravel(), term.columns[0])
+            found[k] = found[k].at[term.rows()].add(term.data.ravel() * steps)
+        return spread((y.reshape(v.aval.shape) for y, v in zip(found, selected(cut, moves))), moves)
+
+    first = linearize.with_jvp(lambda *xs: jaxprs.evaluate(head, xs), cut, rule)
+    return tracing.trace(
+        lambda *xs: jaxprs.evaluate(tail, [*xs, *first(*xs)]), jaxpr.in_avals
+    ).jaxpr
