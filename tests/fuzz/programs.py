@@ -11,7 +11,7 @@ from jax.experimental.sparse import BCOO
 from uncompiled import uncompiled
 
 import prim
-from prim.sparse import assembly, regions, tensors
+from prim.sparse import assembly, methods, regions
 
 N = 8
 KEEP, ROWS = np.array([True, False, True]), np.arange(N) % 3 != 1
@@ -103,9 +103,9 @@ STEPS = [
 ]
 
 # The sparse functions' estimates of cost, made to choose each method on these small arrays.
-ASSEMBLY = [(tensors, "_FEW_COLOURS", 0), (tensors, "_WORTH_AN_EQUATION", 1e-9)]
+ASSEMBLY = [(methods, "FEW_COLOURS", 0), (methods, "_WORTH_AN_EQUATION", 1e-9)]
 METHODS = [
-    [(tensors, "_LONGEST", 0)],
+    [(methods, "_LONGEST", 0)],
     [*ASSEMBLY, (regions, "WIDEST_ROW", 0)],
     [*ASSEMBLY, (regions, "_LONG", 1), (assembly, "_AT_ONCE", 0), (assembly, "_PIECE", 40)],
 ]
