@@ -76,13 +76,13 @@ def reverse(jaxpr: Jaxpr, active: Mask, like_jax: bool) -> Jaxpr:
 
 def with_jvp(function: Flat, results: Values, rule: Flat) -> Flat:
     """With `rule(operands, tangents or None)` for the tangents of its results' variables."""
-    f = jax.custom_jvp(function)
+    f = jax.custom_jvp(lambda *xs: list(function(*xs)))
 
     @partial(f.defjvp, symbolic_zeros=True)
     def _(xs: Values, tangents: Values) -> tuple[Values, Values]:
         moved = rule(list(xs), [None if type(t) is SymbolicZero else t for t in tangents])
         zero = lambda var: SymbolicZero(var.aval.to_tangent_aval())
-        return f(*xs), [zero(var) if t is None else t for var, t in zip(results, moved)]
+        return list(f(*xs)), [zero(var) if t is None else t for var, t in zip(results, moved)]
 
     return f
 
