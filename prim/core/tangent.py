@@ -11,7 +11,7 @@ from prim.graph.values import add_all, compact, masked, narrowed, selected, spre
 
 
 class Tangent(BoundCall):
-    """The linear map (residuals, tangents of the live operands) -> tangents of the moving results.
+    """The linear map (residuals, tangents of the live operands) -> tangents of the active results.
 
     Reverse mode transposes it, which runs the rule. Forward mode evaluates it, which transposes
     the rule in its cotangent: for an op, that is the `out_grad` result of its double-grad rule.

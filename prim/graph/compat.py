@@ -151,7 +151,7 @@ def rule_holders(eqn: Eqn) -> list[object]:
 def bind_params(eqn: Eqn) -> dict[str, object]:
     """What the equation's primitive is bound with.
 
-    JAX keeps a `custom_vjp`'s forward pass for each choice of moving operands, but the layout of
+    JAX keeps a `custom_vjp`'s forward pass for each choice of active operands, but the layout of
     its residuals only for the last that it tried. We try several, so the others must be forgotten.
     """
     params = eqn.params

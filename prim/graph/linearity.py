@@ -15,7 +15,7 @@ def data_places(eqn: Eqn) -> range:
 
 
 def is_linear(eqn: Eqn, active: Mask, zero: Mask) -> bool:
-    """Whether the results are a linear map of the moving operands, given which others are 0."""
+    """Whether the results are a linear map of the active operands, given which others are 0."""
     if not all(is_inexact(var.aval) for var in eqn.outvars):
         return False
     if call := call_of(eqn):

@@ -77,7 +77,7 @@ def _substitute(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
             better = op(*xs)
             if equivalents.computes_the_same_bits(eqn, op, xs):
                 return [better]
-        if better is None:  # a region is shielded together with what is around it
+        if better is None:  # a region is masked together with what is around it
             return walker.descend(eqn, xs, _substitute if is_region(eqn) else _run_rewritten)
         return [straight_through(better, *jaxprs.bind(eqn, lax.stop_gradient(xs)))]
 

@@ -7,7 +7,7 @@ where going on would copy M: at a sum over many positions, or where M has more b
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +55,7 @@ ad.primitive_transposes[_mark] = lambda cotangent, a, y, **params: [
 
 
 def hessian(jaxpr: Jaxpr, args: Values, active: Mask, seeds: list[Blocks]) -> list[Blocks]:
-    """Of the jaxpr's one result, in its moving inputs."""
+    """Of the jaxpr's one result, in its active inputs."""
     smooth = active_variables(jaxpr, active)
     producers = [(eqn, var) for eqn in jaxpr.eqns for var in eqn.outvars if var in smooth]
     numbers = {var: place for place, (_, var) in enumerate(producers)}
@@ -175,58 +175,57 @@ def _by_input(terms: list[Blocks], axes: set[int]) -> Iterator[Blocks]:
 
 
 def _product(a: Blocks, b: Blocks) -> Iterator[Blocks]:
-    count, inputs = math.prod(a.sizes), a.inputs + b.inputs
-    flat = lambda term: term.support.reshape(term.inputs[0].width, -1)
-    support = flat(a) @ flat(b).T
-
-    def products(x: Array, y: Array) -> Array:
-        """Each has a first axis for the rows, and a second for the blocks of a row."""
-        x, y = (z.reshape(*z.shape[:2], *flat(p).shape) for z, p in ((x, a), (y, b)))
-        found = contracted(x, list("raif"), y, list("rbjf"), list("rabij")).real
-        return found.reshape(-1, *support.shape)
-
-    result = lambda columns, data: Blocks(
-        (), {}, inputs, tuple(columns), data, support, a.summed_at
-    )
+    count, support = math.prod(a.sizes), _flat(a) @ _flat(b).T
+    result = partial(Blocks, (), {}, a.inputs + b.inputs, support=support, summed_at=a.summed_at)
     if not is_known(a.rows(), b.rows()):
-        left, right, real = join(a.rows(), b.rows(), count, flat(a).size + flat(b).size)
+        left, right, real = join(a.rows(), b.rows(), count, a.support.size + b.support.size)
         if len(left):
-            x, y = a.picked(left, real), b.picked(right, real)
-            yield result(x.columns + y.columns, products(x.data[:, None], y.data[:, None]))
+            a, b = a.picked(left, real), b.picked(right, real)
+            yield result(a.columns + b.columns, _pairs(a, b, a.data[:, None], b.data[:, None]))
         return
     tables = table(a.rows(), count), table(b.rows(), count)
     limits.spend(int(tables[0][2] @ tables[1][2]), support.size)
-    for rows, lengths in _buckets(tables[0][2], tables[1][2]):
-        each = (
-            math.prod(lengths) * support.size
-            + lengths[0] * flat(a).size
-            + lengths[1] * flat(b).size
-        )
-        steps = pieces.devices() * -(-len(rows) * each // (_PIECE * pieces.devices()))
-        steps = steps if len(rows) * each > _AT_ONCE // pieces.devices() ** 2 else 1
+    for rows, (m, n) in _buckets(tables[0][2], tables[1][2]):
+        size = len(rows) * (m * n * support.size + m * a.support.size + n * b.support.size)
+        devices = pieces.devices()
+        steps = devices * -(-size // (_PIECE * devices)) if size * devices**2 > _AT_ONCE else 1
         padded = np.resize(rows, (steps, -(-len(rows) // steps)))
-        (first, real), (second, also) = (_blocks_of(t, padded, n) for t, n in zip(tables, lengths))
+        (first, real), second = _blocks_of(tables[0], padded, m), _blocks_of(tables[1], padded, n)
         real &= (np.arange(padded.size) < len(rows)).reshape(steps, -1, 1)
-        pairs = np.broadcast_arrays(first[..., None], second[..., None, :])
-        columns = [take(term.columns[0], at.ravel()) for term, at in zip((a, b), pairs)]
+        yield result(*_in_pieces(a, b, [first, real, *second]))
 
-        def piece(k: Value, given: Values = [first, real, second, also]) -> Array:  # noqa: B006
-            first, real, second, also = (x[k] if is_known(k) else jnp.asarray(x)[k] for x in given)
-            return products(_padded(a, first, real), _padded(b, second, also))
 
-        if steps == 1:
-            yield result(columns, piece(0))
-            continue
-        if not is_known(*columns):
-            yield result(columns, lax.collapse(pieces.stacked(piece, steps, 1), 0, 2))
-            continue
-        places, targets = distinct(columns, [x.count for x in inputs])
-        by_piece = jnp.asarray(targets.reshape(steps, -1))
-        add = lambda total, k, to=by_piece, piece=piece: total.at[to[k]].add(
-            piece(k), mode="promise_in_bounds", wrap_negative_indices=False
-        )
-        zeros = jnp.zeros((len(places), *support.shape), a.data.real.dtype)
-        yield result([c[places] for c in columns], pieces.accumulated(add, zeros, steps))
+def _flat(term: Blocks) -> np.ndarray:
+    return term.support.reshape(term.inputs[0].width, -1)
+
+
+def _pairs(a: Blocks, b: Blocks, x: Array, y: Array) -> Array:
+    """x and y are their data, with a first axis for the rows and a second for a row's blocks."""
+    x, y = (z.reshape(*z.shape[:2], *_flat(term).shape) for z, term in ((x, a), (y, b)))
+    return lax.collapse(contracted(x, list("raif"), y, list("rbjf"), list("rabij")).real, 0, 3)
+
+
+def _in_pieces(a: Blocks, b: Blocks, tables: Values) -> tuple[tuple[Value, ...], Array]:
+    """The columns and the data of the products. For each piece and each of its rows, the tables
+    have a's blocks and which are real, and then b's."""
+    steps, both = len(tables[0]), np.broadcast_arrays(tables[0][..., None], tables[2][..., None, :])
+    columns = tuple(take(term.columns[0], at.ravel()) for term, at in zip((a, b), both))
+
+    def piece(k: Value) -> Array:
+        first, real, second, also = (x[k] if is_known(k) else jnp.asarray(x)[k] for x in tables)
+        return _pairs(a, b, _padded(a, first, real), _padded(b, second, also))
+
+    if steps == 1:
+        return columns, piece(0)
+    if not is_known(*columns):
+        return columns, lax.collapse(pieces.stacked(piece, steps, 1), 0, 2)
+    places, targets = distinct(columns, [x.count for x in a.inputs + b.inputs])
+    to = jnp.asarray(targets.reshape(steps, -1))
+    add = lambda y, k: y.at[to[k]].add(
+        piece(k), mode="promise_in_bounds", wrap_negative_indices=False
+    )
+    zeros = jnp.zeros((len(places), a.inputs[0].width, b.inputs[0].width), a.data.real.dtype)
+    return tuple(c[places] for c in columns), pieces.accumulated(add, zeros, steps)
 
 
 def _buckets(first: np.ndarray, second: np.ndarray) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:

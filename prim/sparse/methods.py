@@ -70,17 +70,19 @@ def cheapest(
                 raise
         return None
 
-    affordable = lambda passes: min(_LONGEST, 30 + passes * size / _WORTH_AN_EQUATION)
-    is_sure = affordable(columns) == _LONGEST and sum(1 for _ in walker.equations(jaxpr)) <= _SHORT
+    affordable = lambda passes: 30 + passes * size / _WORTH_AN_EQUATION
+    is_sure = affordable(columns) >= _LONGEST and sum(1 for _ in walker.equations(jaxpr)) <= _SHORT
     if is_sure and (found := assembled(columns, _LONGEST, not is_unsteady)) is not None:
         return found
     products, by_products = plan()
     is_hidden = products.pattern.has_traced_index and products.passes > FEW
     may_move = not is_unsteady or (is_hidden and products.passes > _MOST_TO_STAY)
     if products.passes > FEW_COLOURS and (not is_sure or (is_unsteady and may_move)):
-        longest = max(
-            affordable(products.passes), is_hidden * min(30 + products.passes, 4 * _LONGEST)
-        )
+        # A longer program is worth trying if most of the products' work would be on zeros.
+        pattern = products.pattern
+        is_thin = 10 * pattern.needed < products.passes * pattern.computed
+        longest = min(affordable(products.passes), _LONGEST * (10 if is_thin else 1))
+        longest = max(longest, is_hidden * min(30 + products.passes, 4 * _LONGEST))
         if (found := assembled(products.passes, longest, may_move)) is not None:
             return found
     return by_products()
