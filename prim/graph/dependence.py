@@ -52,12 +52,17 @@ def along_batch_axes(entries: Entries, pairs: Iterable[tuple[int, int]], rank: i
     """The entries of another value that agree with a chosen entry on these pairs of axes."""
     if not np.ndim(entries):
         return entries
-    theirs, xp = {b: a for b, a in pairs if entries.shape[b] != 1}, numpy_for(entries)
+    theirs = {b: a for b, a in pairs if entries.shape[b] != 1}
     if mixed := tuple(b for b, n in enumerate(entries.shape) if b not in theirs and n != 1):
         entries = entries.any(mixed, keepdims=True)
-    sizes = {a: entries.shape[b] for b, a in theirs.items()}
-    entries = xp.moveaxis(entries, sorted(theirs, key=theirs.__getitem__), sorted(theirs))
-    return entries.reshape([sizes.get(a, 1) for a in range(rank)])
+    return placed(entries, theirs, rank)
+
+
+def placed(x: Value, to: dict[int, int], rank: int) -> Value:
+    """With its axes at these places. Any others have size 1."""
+    sizes = {b: x.shape[a] for a, b in to.items()}
+    x = numpy_for(x).moveaxis(x, sorted(to, key=to.__getitem__), sorted(to))
+    return x.reshape([sizes.get(b, 1) for b in range(rank)])
 
 
 def needed(eqn: Eqn, i: int, outs: Sequence[Entries], read: Reader) -> Entries:

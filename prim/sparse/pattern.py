@@ -19,7 +19,7 @@ from prim.graph.axes import factors_of
 from prim.graph.batch_axes import batch_axes_of
 from prim.graph.constants import Constants
 from prim.graph.dataflow import is_inexact, shape_of
-from prim.graph.dependence import is_case, with_rank
+from prim.graph.dependence import is_case, placed, with_rank
 from prim.graph.index_maps import narrowest
 from prim.graph.linearity import data_places
 from prim.graph.traits import OPAQUE, PRIMITIVES, Calculus, Form, Layout, Selects, primitive_traits
@@ -177,7 +177,7 @@ class Pattern:
             for i, pairs in sources.items():
                 to = {a: b for b, a in pairs}
                 x = self.sets.over(xs[i], tuple(a for a in range(xs[i].ndim) if a not in to))
-                terms.append(_placed(x, to, len(shape_of(var))))
+                terms.append(placed(x, to, len(shape_of(var))))
             outs.append(self._union(terms))
         return outs
 
@@ -200,7 +200,7 @@ class Pattern:
         for k, (paired, free, summed) in enumerate(factors):
             start = rank - len(free) if k else len(paired)
             to = [*enumerate(paired), *enumerate(free, start), *enumerate(summed, rank)]
-            lifted.append(_placed(xs[k], {a: b for b, a in to}, rank + len(summed)))
+            lifted.append(placed(xs[k], {a: b for b, a in to}, rank + len(summed)))
         x, meets, axes = lifted[i], narrowest(lifted[1 - i] != ZERO), range(rank, lifted[0].ndim)
         is_long = math.prod(np.broadcast_shapes(x.shape, meets.shape)) > _MOST_TERMS
         if x.max() <= CONSTANT and lifted[1 - i].min() > CONSTANT:  # it adds nothing to the other
@@ -308,13 +308,6 @@ class Pattern:
 
 def _opened(jaxpr: Jaxpr) -> Jaxpr:
     return jaxprs.dce(walker.splice(jaxpr, lambda e: bodies.form_of(e) in _OPENED), effects=False)
-
-
-def _placed(x: np.ndarray, to: dict[int, int], rank: int) -> np.ndarray:
-    """With its axes at these places. Any others have size 1."""
-    sizes = {b: x.shape[a] for a, b in to.items()}
-    x = np.moveaxis(x, sorted(to, key=to.__getitem__), sorted(to))
-    return x.reshape([sizes.get(b, 1) for b in range(rank)])
 
 
 def _are_equal(xs: Sequence[Sequence[Value]], ys: Sequence[Sequence[Value]]) -> bool:
