@@ -121,9 +121,7 @@ def _opened(jaxpr: Jaxpr) -> Jaxpr:
 
     jaxpr = walker.inline(jaxpr, opens)
     eqns = [eqn if bodies.is_group(eqn) else bodies.with_bodies(eqn, _opened) for eqn in jaxpr.eqns]
-    return compat.build_jaxpr(
-        jaxpr, dict(zip(jaxpr.constvars, jaxpr.consts)), jaxpr.invars, jaxpr.outvars, eqns
-    )
+    return compat.build_jaxpr(jaxpr, eqns=eqns)
 
 
 def _picks(eqn: Eqn) -> bool:

@@ -61,3 +61,8 @@ class Call:
 def call_of(eqn: Eqn) -> Call | None:
     """The call that an equation stands for, if it is one of ours."""
     return eqn.params["call"] if eqn.primitive is op_p else None
+
+
+def is_region(eqn: Eqn) -> bool:
+    """Whether it calls a stretch of the user's code, which is kept whole only for speed."""
+    return getattr(call_of(eqn), "role", None) == "region"

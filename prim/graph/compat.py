@@ -61,12 +61,15 @@ def closed(jaxpr: Jaxpr | core.Jaxpr) -> Jaxpr:
 
 def build_jaxpr(
     like: Jaxpr,
-    constants: dict[Var, Value],
-    invars: Sequence[Var],
-    outvars: Sequence[Atom],
-    eqns: Sequence[Eqn],
+    constants: dict[Var, Value] | None = None,
+    invars: Sequence[Var] | None = None,
+    outvars: Sequence[Atom] | None = None,
+    eqns: Sequence[Eqn] | None = None,
 ) -> Jaxpr:
-    """A new jaxpr that stands for the same source function as `like`."""
+    """A new jaxpr that stands for the same source function as `like`, and has its other parts."""
+    constants = dict(zip(like.constvars, like.consts)) if constants is None else constants
+    own, given = (like.invars, like.outvars, like.eqns), (invars, outvars, eqns)
+    invars, outvars, eqns = (old if new is None else new for old, new in zip(own, given))
     effects = frozenset().union(*(eqn.effects for eqn in eqns))
     debug_info = like.jaxpr.debug_info.with_unknown_names()
     jaxpr = core.Jaxpr([*constants], [*invars], [*outvars], [*eqns], effects, debug_info)

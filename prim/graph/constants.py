@@ -10,7 +10,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from prim.graph import compat, folding, index_maps, jaxprs
 from prim.graph.bodies import bodies_of, form_of
-from prim.graph.calls import call_of
+from prim.graph.calls import is_region
 from prim.graph.dataflow import among, is_copy, is_inexact, shape_of
 from prim.graph.environment import Environment
 from prim.graph.linearity import data_places
@@ -63,6 +63,10 @@ class Constants:
         """A NumPy array, or None if it is not known."""
         found = self.narrow(atom)
         return None if found is None else np.broadcast_to(found, shape_of(atom))
+
+    def folded(self, atom: Atom) -> Value:
+        """Its value, if NumPy can compute it. Else None."""
+        return None if self.narrow(atom, compiles=False) is None else self.value(atom)
 
     def narrow(self, atom: Atom, compiles: bool = True) -> Value:
         """The same, with size 1 along axes that it was broadcast along. Unless it `compiles`, it
@@ -117,8 +121,8 @@ class Constants:
             return [first & second if eqn.primitive is lax.mul_p else first]
         if row.layout is Layout.ENTRYWISE and row.calculus is Calculus.LINEAR:
             return [reduce(np.logical_or, masks)]
-        if getattr(call := call_of(eqn), "role", None) == "region":
-            return list(map(Constants(body := call.body()).support, body.outvars))  # type: ignore[union-attr]
+        if is_region(eqn):
+            return list(map(Constants(body := bodies_of(eqn)[0]).support, body.outvars))
         indices = eqn.invars[len(data_places(eqn)) :]
         if row.layout is Layout.MOVES and all(index in self for index in indices):
             masks = [mask[None] for mask in masks]

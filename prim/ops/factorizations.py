@@ -134,13 +134,19 @@ def _determinant(x: Array, factors: Factors) -> Array:
     return parity * _long_product(pivots)
 
 
-def _expansion(x: Array, columns: tuple[int, ...]) -> Array:
-    """The minor of x's last rows and these columns, expanded along its first row."""
-    row = x.shape[-1] - len(columns)
-    if len(columns) == 1:
-        return x[..., row, columns[0]]
-    terms = [x[..., row, c] * _expansion(x, tuple(k for k in columns if k != c)) for c in columns]
-    return reduce(lambda rest, term: term - rest, reversed(terms))
+def _expansion(x: Array) -> Array:
+    """By minors. Slices would transpose to a sum of pads, which XLA runs far slower."""
+    n = x.shape[-1]
+    entries = jnp.unstack(x.reshape(*x.shape[:-2], n * n), axis=-1)
+
+    def minor(columns: tuple[int, ...]) -> Array:
+        row = entries[n * (n - len(columns)) :]
+        if len(columns) == 1:
+            return row[columns[0]]
+        terms = [row[c] * minor(tuple(k for k in columns if k != c)) for c in columns]
+        return reduce(lambda rest, term: term - rest, reversed(terms))
+
+    return minor(tuple(range(n)))
 
 
 @builtin(kind="composite")
@@ -155,7 +161,7 @@ def det(x: Array) -> Array:
     """
     x = _square("det", x)
     if x.shape[-1] in (1, 2, 3):  # a short polynomial, far quicker than a factorisation
-        return _expansion(summable(x), tuple(range(x.shape[-1]))).astype(x.dtype)
+        return _expansion(summable(x)).astype(x.dtype)
     return _determinant(summable(x), _factorize(summable(x))).astype(x.dtype)
 
 

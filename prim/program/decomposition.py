@@ -104,5 +104,4 @@ def _names(p: Program, argument: str, given: Any) -> set[str]:
 def _simplified(jaxpr: Jaxpr) -> Jaxpr:
     """With no repeated equation and no dead code, in its control flow too."""
     eqns = [with_bodies(eqn, _simplified) for eqn in jaxpr.eqns]
-    constants = dict(zip(jaxpr.constvars, jaxpr.consts))
-    return jaxprs.dce(cse(compat.build_jaxpr(jaxpr, constants, jaxpr.invars, jaxpr.outvars, eqns)))
+    return jaxprs.dce(cse(compat.build_jaxpr(jaxpr, eqns=eqns)))

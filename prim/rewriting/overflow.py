@@ -22,6 +22,7 @@ from prim.graph.environment import Environment
 from prim.graph.equations import our_op
 from prim.graph.types import Array, Atom, Eqn, Jaxpr, Literal, Value, Var
 from prim.rewriting import equivalents
+from prim.rewriting.straight_through import choose, is_choice
 
 _LARGE = 4.0  # an exponent. Below it the formula's own derivatives stay in range to high orders.
 _LEVEL = 1e4  # past this, the slopes of exp(-x), tanh and the like have underflowed
@@ -78,7 +79,7 @@ class Overflows:
     def _is_real(self, eqn: Eqn) -> bool:
         if len(eqn.outvars) != 1 or eqn.outvars[0] not in self._active:
             return False
-        avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+        avals = [atom.aval for atom in (*eqn.invars[is_choice(eqn) :], *eqn.outvars)]
         return all(is_inexact(aval) and not is_complex(aval) for aval in avals)
 
     def _of(self, atom: Atom) -> _May:
@@ -112,11 +113,13 @@ class Overflows:
             return xs[0] | (xs[1].inverse() if name == "div" else xs[1])
         if power := self._power(eqn):
             return xs[0] if power > 0 else xs[0].inverse()
-        return xs[0] if name == "neg" or is_copy(eqn) else _May.NEITHER
+        if name in ("neg", "_with_value") or is_copy(eqn) or is_choice(eqn):
+            return xs[is_choice(eqn)]
+        return _May.NEITHER
 
     def repair(self, eqn: Eqn) -> Value:
         """An equal expression, if the equation brings such a value back into range."""
-        if not any(map(self._of, eqn.invars)) or not self._is_real(eqn):
+        if not any(map(self._of, eqn.invars)) or not self._is_real(eqn) or is_choice(eqn):
             return None
         name, may, power = _name(eqn), self._of(eqn.invars[0]), self._power(eqn) or 0
         atom = eqn.invars[name == "div"]
@@ -164,6 +167,11 @@ class Overflows:
         if power := self._power(eqn):
             m, scale = x.normal()
             return _Scaled(m ** (power if power % 1 else int(power)), scale * power)
+        if name == "_with_value":
+            return x
+        if is_choice(eqn):  # a series stands in near its point
+            near, far = self._around.operands(eqn)[::2], others[0]
+            return _Scaled(choose(*near, far.m), jnp.where(near[0], 0, far.scale))
         if not others:
             move = lambda x: jaxprs.bind(eqn, [x])[0]
             if name == "neg":

@@ -20,8 +20,8 @@ from prim.rewriting import equivalents, identities
 from prim.rewriting.eigenvalues import with_traces
 from prim.rewriting.limits.search import with_series
 from prim.rewriting.masking.constant_masks import mask_locally_constant
+from prim.rewriting.masking.control_flow import can_run_twice
 from prim.rewriting.masking.gate import mask_unused
-from prim.rewriting.masking.regions import is_region
 from prim.rewriting.overflow import Overflows
 from prim.rewriting.straight_through import straight_through
 
@@ -77,8 +77,8 @@ def _substitute(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
             better = op(*xs)
             if equivalents.computes_the_same_bits(eqn, op, xs):
                 return [better]
-        if better is None:  # a region is masked together with what is around it
-            return walker.descend(eqn, xs, _substitute if is_region(eqn) else _run_rewritten)
+        if better is None:  # control flow is masked together with what is around it
+            return walker.descend(eqn, xs, _substitute if can_run_twice(eqn) else _run_rewritten)
         return [straight_through(better, *jaxprs.bind(eqn, lax.stop_gradient(xs)))]
 
     with jax.named_scope(SCOPE):

@@ -18,19 +18,18 @@ from jax.interpreters import ad, mlir
 
 from prim.graph import bodies, compat, index_maps, jaxprs, tracing, walker
 from prim.graph.batch_axes import has_own_rule
-from prim.graph.calls import call_of
+from prim.graph.calls import is_region
 from prim.graph.constants import Constants
 from prim.graph.dataflow import active_variables, dependents
 from prim.graph.traits import Form
 from prim.graph.types import Array, Eqn, Jaxpr, Mask, Value, Values
 from prim.graph.values import merge, selected
-from prim.sparse import limits, lowering, pieces
+from prim.sparse import limits, lowering
 from prim.sparse.blocks import Blocks, grouped, joined, merged
-from prim.sparse.indices import distinct, is_known, join, table, take
+from prim.sparse.indices import is_known, join, table, take
 from prim.sparse.linear import Jacobian, Linear, contracted
 
 _EXACT_BUCKETS = 6  # with more kinds of row than this, rows of about the same length are padded
-_AT_ONCE, _PIECE = 2**23, 2**20  # numbers in a product. A larger one is taken in pieces.
 _GROWTH = 1.4  # from one padded length to the next
 
 # mark(a, y) is a. At order 0, a is y; at order 1, y's cotangent; at order 2 both are tangents.
@@ -111,7 +110,6 @@ def _as_the_backward_pass_sees_them(
 ) -> Callable[[int], Jacobian] | None:
     """Each variable's Jacobian, if forward mode may give another: over a user's rule, or at an
     index that breaks its promise to be in range."""
-    is_region = lambda eqn: getattr(call_of(eqn), "role", None) == "region"
     eqns, constants = walker.equations(walker.splice(jaxpr, is_region)), Constants(jaxpr)
     has_rule = any(bodies.form_of(eqn) is Form.CUSTOM and has_own_rule(eqn) for eqn in eqns)
     if not has_rule and not any(_may_break_its_promise(eqn, constants) for eqn in jaxpr.eqns):
@@ -119,14 +117,10 @@ def _as_the_backward_pass_sees_them(
 
     @cache
     def run() -> tuple[Linear, Jaxpr]:
-        known = dict(zip(jaxpr.constvars, jaxpr.consts))
-        everything = compat.build_jaxpr(jaxpr, known, jaxpr.invars, variables, jaxpr.eqns)
-        linear = lowering.linearized(everything, active)
+        linear = lowering.linearized(compat.build_jaxpr(jaxpr, outvars=variables), active)
         varying = dependents(linear, tuple(i >= len(active) for i in range(len(linear.invars))))
         eqns = [e if varying.isdisjoint(e.outvars) else _as_its_transpose(e) for e in linear.eqns]
-        known = dict(zip(linear.constvars, linear.consts))
-        linear = compat.build_jaxpr(linear, known, linear.invars, linear.outvars, eqns)
-        return Linear(linear, given), linear
+        return Linear(compat.build_jaxpr(linear, eqns=eqns), given), linear
 
     return lambda place: run()[0].jacobian(run()[1].outvars[place])
 
@@ -186,13 +180,10 @@ def _product(a: Blocks, b: Blocks) -> Iterator[Blocks]:
     tables = table(a.rows(), count), table(b.rows(), count)
     limits.spend(int(tables[0][2] @ tables[1][2]), support.size)
     for rows, (m, n) in _buckets(tables[0][2], tables[1][2]):
-        size = len(rows) * (m * n * support.size + m * a.support.size + n * b.support.size)
-        devices = pieces.devices()
-        steps = devices * -(-size // (_PIECE * devices)) if size * devices**2 > _AT_ONCE else 1
-        padded = np.resize(rows, (steps, -(-len(rows) // steps)))
-        (first, real), second = _blocks_of(tables[0], padded, m), _blocks_of(tables[1], padded, n)
-        real &= (np.arange(padded.size) < len(rows)).reshape(steps, -1, 1)
-        yield result(*_in_pieces(a, b, [first, real, *second]))
+        first, second = _blocks_of(tables[0], rows, m), _blocks_of(tables[1], rows, n)
+        both = np.broadcast_arrays(first[0][:, :, None], second[0][:, None])
+        columns = tuple(take(term.columns[0], at.ravel()) for term, at in zip((a, b), both))
+        yield result(columns, _pairs(a, b, _padded(a, *first), _padded(b, *second)))
 
 
 def _flat(term: Blocks) -> np.ndarray:
@@ -203,29 +194,6 @@ def _pairs(a: Blocks, b: Blocks, x: Array, y: Array) -> Array:
     """x and y are their data, with a first axis for the rows and a second for a row's blocks."""
     x, y = (z.reshape(*z.shape[:2], *_flat(term).shape) for z, term in ((x, a), (y, b)))
     return lax.collapse(contracted(x, list("raif"), y, list("rbjf"), list("rabij")).real, 0, 3)
-
-
-def _in_pieces(a: Blocks, b: Blocks, tables: Values) -> tuple[tuple[Value, ...], Array]:
-    """The columns and the data of the products. For each piece and each of its rows, the tables
-    have a's blocks and which are real, and then b's."""
-    steps, both = len(tables[0]), np.broadcast_arrays(tables[0][..., None], tables[2][..., None, :])
-    columns = tuple(take(term.columns[0], at.ravel()) for term, at in zip((a, b), both))
-
-    def piece(k: Value) -> Array:
-        first, real, second, also = (x[k] if is_known(k) else jnp.asarray(x)[k] for x in tables)
-        return _pairs(a, b, _padded(a, first, real), _padded(b, second, also))
-
-    if steps == 1:
-        return columns, piece(0)
-    if not is_known(*columns):
-        return columns, lax.collapse(pieces.stacked(piece, steps, 1), 0, 2)
-    places, targets = distinct(columns, [x.count for x in a.inputs + b.inputs])
-    to = jnp.asarray(targets.reshape(steps, -1))
-    add = lambda y, k: y.at[to[k]].add(
-        piece(k), mode="promise_in_bounds", wrap_negative_indices=False
-    )
-    zeros = jnp.zeros((len(places), a.inputs[0].width, b.inputs[0].width), a.data.real.dtype)
-    return tuple(c[places] for c in columns), pieces.accumulated(add, zeros, steps)
 
 
 def _buckets(first: np.ndarray, second: np.ndarray) -> Iterator[tuple[np.ndarray, tuple[int, int]]]:
@@ -248,6 +216,6 @@ def _blocks_of(
     return order[starts[rows] + np.minimum(steps, counts[rows] - 1)], steps < counts[rows]
 
 
-def _padded(term: Blocks, blocks: Value, real: Value) -> Array:
+def _padded(term: Blocks, blocks: np.ndarray, real: np.ndarray) -> Array:
     data = take(term.data, blocks.ravel()).reshape(*blocks.shape, -1)
-    return data if is_known(real) and real.all() else jnp.where(real[..., None], data, 0)
+    return data if real.all() else jnp.where(real[..., None], data, 0)

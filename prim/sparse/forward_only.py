@@ -29,14 +29,9 @@ def with_reverse_mode(jaxpr: Jaxpr, active: Mask) -> Jaxpr | None:
         active_variables(jaxpr, active),
     )
     used = variables([*(x for eqn in jaxpr.eqns[end:] for x in eqn.invars), *jaxpr.outvars])
-    cut, constants = (
-        [v for v in dict.fromkeys(used) if v in made],
-        dict(zip(jaxpr.constvars, jaxpr.consts)),
-    )
-    head = jaxprs.dce(compat.build_jaxpr(jaxpr, constants, jaxpr.invars, cut, jaxpr.eqns[:end]))
-    tail = compat.build_jaxpr(
-        jaxpr, constants, [*jaxpr.invars, *cut], jaxpr.outvars, jaxpr.eqns[end:]
-    )
+    cut = [v for v in dict.fromkeys(used) if v in made]
+    head = jaxprs.dce(compat.build_jaxpr(jaxpr, outvars=cut, eqns=jaxpr.eqns[:end]))
+    tail = compat.build_jaxpr(jaxpr, invars=[*jaxpr.invars, *cut], eqns=jaxpr.eqns[end:])
     moves = among(cut, varying)
 
     def rule(xs: Values, tangents: Values) -> Values:

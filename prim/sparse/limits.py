@@ -13,6 +13,7 @@ from prim.graph.equations import name_of
 from prim.graph.types import Eqn
 
 LARGEST = 2**30  # numbers in one array, each index counted as one
+LARGEST_DENSE = 2**35
 
 # What one block of a pattern takes to sort and to look up, in numbers.
 _BLOCK = 12

@@ -9,7 +9,7 @@ from jax import lax
 
 from prim.graph import bodies, index_maps, jaxprs, tracing, walker
 from prim.graph.batch_axes import has_own_rule
-from prim.graph.calls import call_of
+from prim.graph.calls import call_of, is_region
 from prim.graph.cse import cse
 from prim.graph.dataflow import among, is_constant, is_inexact
 from prim.graph.traits import Form
@@ -89,8 +89,7 @@ def _of_a_function(eqn: Eqn, active: Mask) -> Flat | None:
 def _outside_regions(eqn: Eqn, active: Mask) -> Flat | None:
     if eqn.primitive is lax.conv_general_dilated_p:
         return _as_function(windows.as_slices(eqn))
-    is_region = (call := call_of(eqn)) and call.role == "region"
-    return None if is_region else _of_a_function(eqn, active) or loops.all_branches(eqn)
+    return None if is_region(eqn) else _of_a_function(eqn, active) or loops.all_branches(eqn)
 
 
 def _at_its_source(eqn: Eqn) -> Value:
@@ -135,9 +134,9 @@ def _of_a_linear_map(eqn: Eqn, active: Mask) -> Flat | None:
 def _by_matrices(eqn: Eqn, active: Mask, *xs: Value) -> Values:
     fixed, floats = tuple(not a for a in active), tuple(is_inexact(v.aval) for v in eqn.outvars)
     avals, count = [atom.aval for atom in eqn.invars], sum(fixed)
-    call, run = call_of(eqn), partial(jaxprs.bind, eqn)
-    if call and call.role == "region":  # opened, so that the code it shares with f runs once
-        run = partial(jaxprs.evaluate, call.body())
+    run = partial(jaxprs.bind, eqn)
+    if is_region(eqn):  # opened, so that the code it shares with f runs once
+        run = partial(jaxprs.evaluate, bodies.bodies_of(eqn)[0])
     given = lambda args: merge(args[count:], active, spread(args[:count], fixed))
     linear = tracing.trace(
         lambda *args: selected(run(given(args)), floats),

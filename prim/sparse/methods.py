@@ -23,6 +23,7 @@ WIDEST = 4  # entries in a group of inputs
 _SHORT = 100  # equations, with which assembly is tried before the pattern is known
 _LONGEST = 300  # equations outside the regions, past which assembly takes too long to compile
 _WORTH_AN_EQUATION = 500_000  # numbers saved in each run, for one more to be compiled
+_MANY_ROWS = 10_000  # of a higher order, past which assembly is tried before the pattern is known
 FEW_COLOURS = 16
 _MOST_TO_STAY = 2048  # products, to keep the pattern from moving with the values of floats
 
@@ -46,8 +47,12 @@ def cheapest(
     largest: float,
     assemble: Callable[[Jaxpr], list[list[Blocks]]],
     plan: Callable[[], tuple[Products, Callable[[], list[list[Blocks]]]]],
+    is_sparse: bool = False,
 ) -> list[list[Blocks]]:
-    """By assembly, if that saves enough work to be worth its longer program. Else by products."""
+    """By assembly, if that saves enough work to be worth its longer program. Else by products.
+
+    If it `is_sparse`, as the order before was, its pattern may take far longer than its assembly.
+    """
     size, columns = size_of(jaxpr), sum(a.size for a in selected(jaxpr.in_avals, active))
 
     is_unsteady = _is_indexed_by_floats(jaxpr)
@@ -72,7 +77,9 @@ def cheapest(
 
     affordable = lambda passes: 30 + passes * size / _WORTH_AN_EQUATION
     is_sure = affordable(columns) >= _LONGEST and sum(1 for _ in walker.equations(jaxpr)) <= _SHORT
-    if is_sure and (found := assembled(columns, _LONGEST, not is_unsteady)) is not None:
+    is_sure |= is_sparse and sum(a.size for a in jaxpr.out_avals) > _MANY_ROWS
+    longest = _LONGEST * (10.0 if is_sparse else 1)
+    if is_sure and (found := assembled(columns, longest, not is_unsteady)) is not None:
         return found
     products, by_products = plan()
     is_hidden = products.pattern.has_traced_index and products.passes > FEW

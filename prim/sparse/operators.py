@@ -21,6 +21,7 @@ from prim.graph.types import Jaxpr, Mask, Shape, Value, Values
 from prim.graph.values import selected
 from prim.rewriting.transform import rewritten
 from prim.sparse import limits, pieces, tensors
+from prim.sparse.chains import in_pieces
 from prim.sparse.limits import described
 from prim.sparse.rows import as_rows, in_range, of_rows
 
@@ -114,6 +115,8 @@ def _operator(
                 )
         count, results = len(point.leaves), len(point.outs)
         chosen = None if given is None else in_range(name, given, point.outs, point.leaves)
+        if not sparse:
+            _require_room(name, point, order, chosen)
 
         def compute(jaxpr: Jaxpr, args: Values) -> Any:
             active = tuple(i >= len(args) - count for i in range(len(args)))
@@ -134,6 +137,17 @@ def _operator(
 
     g.__name__ = g.__qualname__ = f"{name}_of_{getattr(f, '__name__', type(f).__name__)}"
     return g
+
+
+def _require_room(name: str, point: Point, order: int, rows: np.ndarray | None) -> None:
+    size = sum(y.size for y in point.outs) * sum(x.size for x in point.leaves) ** order
+    if rows is not None and size:
+        size = size * len(rows) // (point.outs[0].shape + point.leaves[0].shape)[0]
+    if size > limits.LARGEST_DENSE:
+        raise MemoryError(
+            f"{name}: the result would have {size:,} entries, and the limit is "
+            f"{limits.LARGEST_DENSE:,}. Pass sparse=True, or ask for some of its rows with rows=."
+        )
 
 
 def _every_index(shape: Shape) -> Value:
@@ -226,5 +240,5 @@ def _derivatives(
             "pattern may hold zeros.",
             stacklevel=2,
         )
-    outs = jaxprs.evaluate(jaxprs.dce(traced), args, jaxprs.keeping_sources())
+    outs = jaxprs.evaluate(in_pieces(jaxprs.dce(traced)), args, jaxprs.keeping_sources())
     return jax.tree.unflatten(jax.tree.structure(structure), outs)

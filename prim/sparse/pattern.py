@@ -31,6 +31,8 @@ _MOST_STEPS = 100_000  # equations run for one loop. After that it is taken whol
 _MOST_ROUNDS = 32  # of a `while` whose steps are not known
 _MOST_TERMS = 2**25  # of a matrix product whose zeros are followed one by one
 
+UNUSED = ZERO - 2  # as a seed: an entry that is no input
+
 _OPENED = (Form.GROUP, Form.CUSTOM, Form.CALL, Form.CHECKPOINT, Form.WRAPPER)
 _NONE, _ANY = np.array(ZERO, np.int32), np.array(CONSTANT, np.int32)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -64,8 +65,10 @@ def stacked(f: Callable[[Array], Array], count: int, most: int) -> Array:
     return lax.collapse(_on_each_device(run), 0, 2)[:count]
 
 
-def accumulated(add: Callable[[Array, Array], Array], zeros: Array, count: int) -> Array:
+def accumulated(add: Callable[[Array, Array], Array], start: Array, count: int) -> Array:
     """The total after `add(total, k)` for each k below `count`, a multiple of the devices."""
-    share = count // devices()
-    run = lambda device: lax.fori_loop(0, share, lambda k, y: add(y, device * share + k), zeros)
-    return _on_each_device(run).sum(0)
+    share, step = count // devices(), lambda first, y, k: (add(y, first + k), None)
+    run = lambda y, first: lax.scan(partial(step, first), y, np.arange(share, dtype=np.int32))[0]
+    if devices() == 1:
+        return run(start, 0)
+    return start + _on_each_device(lambda device: run(jnp.zeros_like(start), device * share)).sum(0)

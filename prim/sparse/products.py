@@ -19,9 +19,10 @@ from prim.graph.values import selected
 from prim.sparse import colouring, limits, linearize, pieces
 from prim.sparse.blocks import Blocks, Input
 from prim.sparse.indices import table, take
-from prim.sparse.pattern import Pattern
+from prim.sparse.pattern import UNUSED, Pattern
 
 FEW = 32  # passes. With no more, a dense result is not looked at for sparsity.
+_SAMPLES = 15  # columns
 _CACHED = 2**21  # numbers that one batch of products may always compute
 _HELD = 2**30  # and that it may compute so as to take eight
 
@@ -89,14 +90,29 @@ class Products:
         except linearize.ERRORS:
             return None
 
-    def _plan(self, exact: bool) -> None:
-        avals, sets = self.linear.in_avals[len(self._active) :], self.pattern.sets
-        seeds = [np.arange(s, s + a.size).reshape(a.shape) for a, s in zip(avals, _starts(avals))]
-        outs = self.pattern.of(self.linear, [*[None] * len(self._active), *seeds])
+    def _sets(self, pattern: Pattern, inputs: np.ndarray) -> np.ndarray:
+        """For each row, from each column's number as an input."""
+        avals = self.linear.in_avals[len(self._active) :]
+        seeds = [inputs[s : s + a.size].reshape(a.shape) for a, s in zip(avals, _starts(avals))]
+        outs = pattern.of(self.linear, [*[None] * len(self._active), *seeds])
         whole = (np.broadcast_to(y, a.shape).ravel() for y, a in zip(outs, self.linear.out_avals))
-        numbers = np.concatenate([np.zeros(0, np.int32), *whole])
-        count, ranks = int(sets.sizes(numbers).sum()), self.linear.out_avals + avals
-        if count * (1 + 2 * max(aval.ndim for aval in ranks)) > limits.LARGEST:
+        return np.concatenate([np.zeros(0, np.int32), *whole])
+
+    def _estimate(self) -> int:
+        """The entries, if all columns were as long as the median of a few. It refuses quickly."""
+        few, inputs = Pattern(_SAMPLES), np.full(self._columns, UNUSED)
+        inputs[np.random.default_rng(0).integers(self._columns, size=_SAMPLES)] = range(_SAMPLES)
+        lengths = np.bincount(few.sets.members(self._sets(few, inputs))[1], minlength=_SAMPLES)
+        self.pattern.widest = few.widest
+        return int(np.median(lengths)) * self._columns
+
+    def _plan(self, exact: bool) -> None:
+        avals = self.linear.out_avals + self.linear.in_avals[len(self._active) :]
+        most, sets = limits.LARGEST / (1 + 2 * max(aval.ndim for aval in avals)), self.pattern.sets
+        if self._rows * self._columns > 4 * most and (count := self._estimate()) > 4 * most:
+            raise limits.TooFull(count)
+        numbers = self._sets(self.pattern, np.arange(self._columns))
+        if (count := int(sets.sizes(numbers).sum())) > most:
             raise limits.TooFull(count)
         if count >= self._rows * self._columns * (0.95 if exact else 0.5):
             return

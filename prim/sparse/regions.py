@@ -57,7 +57,7 @@ def with_regions(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
     for key, eqns in groups.items():
         for var in (var for eqn in eqns for var in variables(eqn.invars)):
             users[var].add(key)
-    constants, known = dict(zip(jaxpr.constvars, jaxpr.consts)), Constants(jaxpr)
+    known = Constants(jaxpr)
     fixed, eqns = [e for e in jaxpr.eqns if all(v in known for v in e.outvars)], list[Eqn]()
     for key, group in groups.items():
         made = {var: None for eqn in group for var in eqn.outvars}
@@ -79,13 +79,13 @@ def with_regions(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
         ):
             eqns += group
             continue
-        own = {var: value for var, value in constants.items() if var in known}
+        own = {var: value for var, value in zip(jaxpr.constvars, jaxpr.consts) if var in known}
         body = jaxprs.dce(compat.build_jaxpr(jaxpr, own, [*taken], results, fixed + group))
         call = {"call": Recomputed(body, compat.Settings.current())}
         eqns.append(
             group[-1].replace(primitive=op_p, invars=[*taken], outvars=results, params=call)
         )
-    return jaxprs.dce(compat.build_jaxpr(jaxpr, constants, jaxpr.invars, jaxpr.outvars, eqns))
+    return jaxprs.dce(compat.build_jaxpr(jaxpr, eqns=eqns))
 
 
 def _inside(eqn: Eqn) -> list[Eqn]:

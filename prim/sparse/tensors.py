@@ -56,16 +56,21 @@ def _in_groups(jaxpr: Jaxpr, args: Values, active: Mask) -> tuple[Jaxpr, Values]
             views[var] = uses[0]
     invars = [views[var].outvars[0] if var in views else var for var in jaxpr.invars]
     eqns = [eqn for eqn in jaxpr.eqns if not any(among(eqn.invars, views))]
-    constants = dict(zip(jaxpr.constvars, jaxpr.consts))
     args = [
         jnp.reshape(x, new.aval.shape) if new is not old else x
         for x, new, old in zip(args, invars, jaxpr.invars)
     ]
-    return compat.build_jaxpr(jaxpr, constants, invars, jaxpr.outvars, eqns), args
+    return compat.build_jaxpr(jaxpr, invars=invars, eqns=eqns), args
 
 
 def _of_order(
-    jaxpr: Jaxpr, args: Values, active: Mask, order: int, exact: bool, is_gradient: bool = False
+    jaxpr: Jaxpr,
+    args: Values,
+    active: Mask,
+    order: int,
+    exact: bool,
+    is_gradient: bool = False,
+    is_sparse: bool = False,
 ) -> list[list[Blocks]]:
     seeds = lambda: methods.seeds_for(selected(jaxpr.in_avals, active))
     rows, columns = (
@@ -86,7 +91,7 @@ def _of_order(
 
         is_narrow = rows <= max(methods.FEW_COLOURS, columns // 8)
         if not is_narrow:
-            return methods.cheapest(jaxpr, active, exact, largest, jacobian, plan)
+            return methods.cheapest(jaxpr, active, exact, largest, jacobian, plan, is_sparse)
         products, by_products = plan()
         if (
             is_gradient
@@ -112,22 +117,24 @@ def _of_order(
         return found
 
     def plan_from_gradient() -> tuple[Products, Callable[[], list[list[Blocks]]]]:
-        data, raised = _lower_order(jaxpr, args, active, order)
+        data, raised, _ = _lower_order(jaxpr, args, active, order)
         products = Products(data, active, exact, False)
         return products, lambda: raised(products.terms(args))
 
     if order == 2 and all(aval.size == 1 for aval in jaxpr.out_avals):
         return methods.cheapest(jaxpr, active, exact, largest, hessian, plan_from_gradient)
-    data, raised = _lower_order(jaxpr, args, active, order)
-    return raised(_of_order(lowering.inline_control_flow(data, active), args, active, 1, exact))
+    data, raised, is_sparse = _lower_order(jaxpr, args, active, order)
+    data = lowering.inline_control_flow(data, active)
+    return raised(_of_order(data, args, active, 1, exact, is_sparse=is_sparse))
 
 
 def _lower_order(
     jaxpr: Jaxpr, args: Values, active: Mask, order: int
-) -> tuple[Jaxpr, Callable[[list[list[Blocks]]], list[list[Blocks]]]]:
+) -> tuple[Jaxpr, Callable[[list[list[Blocks]]], list[list[Blocks]]], bool]:
     """Each order is the Jacobian of the data of the order before, taken before that is added up.
 
-    Returns the jaxpr of that data, and the function from its Jacobian to this order's terms.
+    Returns the jaxpr of that data, the function from its Jacobian to this order's terms, and
+    whether that order is sparse.
     """
     lower: list[tuple[int, Blocks]] = []
 
@@ -149,7 +156,7 @@ def _lower_order(
         lower.clear()
         return list(map(merged, found))
 
-    return jaxprs.dce(both, is_data), raised
+    return jaxprs.dce(both, is_data), raised, any(len(term) > 1 for _, term in lower)
 
 
 def _raised(term: Blocks, indices: Values, slope: Blocks) -> Blocks:

@@ -5,6 +5,7 @@ python tests/fuzz programs 0 1000
 """
 
 import argparse
+import gc
 import importlib
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1]))
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+gc.set_threshold(200_000, 50, 100)  # tracing makes many objects, and few cycles
 
 
 def failure(kind, seed):

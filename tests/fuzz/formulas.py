@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import mpmath
 import numpy as np
+from uncompiled import uncompiled
 
 import prim
 
@@ -120,8 +121,9 @@ def check(seed):
         return jax.vmap(by_taylor_mode(g, order) if mode else along(prim.rewrite(g), order))(points)
 
     with jax.enable_x64(dtype is np.float64):
-        plain = jax.jit(lambda xs, traced: jax.vmap(along(function(traced), order))(xs))
-        got = np.asarray(jax.jit(ours)(points, shape.astype(dtype)))
+        run = uncompiled if seed % 7 else jax.jit
+        plain = run(lambda xs, traced: jax.vmap(along(function(traced), order))(xs))
+        got = np.asarray(run(ours)(points, shape.astype(dtype)))
         nearby = [(points * (1 + 37 * k * eps)).astype(dtype) for k in range(4)]
         theirs = np.array([plain(xs, shape.astype(dtype)) for xs in nearby])[..., -got.shape[1] :]
     with np.errstate(all="ignore"):

@@ -11,7 +11,7 @@ from jax.experimental.sparse import BCOO
 from uncompiled import uncompiled
 
 import prim
-from prim.sparse import assembly, methods, regions
+from prim.sparse import chains, methods, regions
 
 N = 8
 KEEP, ROWS = np.array([True, False, True]), np.arange(N) % 3 != 1
@@ -107,7 +107,13 @@ ASSEMBLY = [(methods, "FEW_COLOURS", 0), (methods, "_WORTH_AN_EQUATION", 1e-9)]
 METHODS = [
     [(methods, "_LONGEST", 0)],
     [*ASSEMBLY, (regions, "WIDEST_ROW", 0)],
-    [*ASSEMBLY, (regions, "_LONG", 1), (assembly, "_AT_ONCE", 0), (assembly, "_PIECE", 40)],
+    [
+        *ASSEMBLY,
+        (regions, "_LONG", 1),
+        (chains, "_SHARE", 0),
+        (chains, "_SPARE", -1e9),
+        (chains, "_PIECE", 40),
+    ],
 ]
 
 

@@ -117,6 +117,7 @@ CASES = {
     "sigmoid's tail": (lambda t: 1e170 / (1 + exp(-t)), -400.0, 2, 1e170 * np.exp(-400)),
     "sigmoid in our ops": (lambda t: t * t + prim.pow(1 + prim.exp(-t), -1), -800.0, 2, 2),
     "logarithms": (lambda t: jnp.log1p(exp(t)) + jnp.log(jnp.cosh(t)), 800.0, 1, 2),
+    "overflow behind a series": (lambda t: jnp.log(jnp.cosh(length(t))), 200.0, 1, 5),
     "levelling off": (lambda t: t + exp(-exp(t)) + jnp.arctan(exp(t)), 800.0, 1, 1),
 }
 

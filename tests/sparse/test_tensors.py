@@ -11,6 +11,7 @@ from jax.experimental.sparse import BCOO
 from uncompiled import uncompiled
 
 import prim
+from prim.sparse import tensors
 
 pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -281,6 +282,36 @@ def test_a_result_that_fills_in_is_refused():
         MemoryError, match="10,000,000,000 entries in .*reduce_sum at .*test_tensors.py"
     ):
         prim.hessian(f, sparse=True)(jnp.ones(100_000))
+
+
+def test_a_dense_result_that_cannot_fit_is_refused():
+    f, x = lambda x: jnp.sin(x).sum(), jax.ShapeDtypeStruct((10**6,), float)
+    with pytest.raises(MemoryError, match="1,000,000,000,000 entries.*rows="):
+        jax.eval_shape(prim.hessian(f), x)
+    assert jax.eval_shape(prim.hessian(f, rows=[3]), x).shape == (1, 10**6)
+
+
+def test_a_higher_order_of_a_sparse_tensor_needs_no_pattern_of_its_own(monkeypatch):
+    monkeypatch.setattr(tensors, "Products", None)
+    f = lambda x: jnp.sqrt(1 + (jnp.diff(x, axis=0) ** 2).sum(1)).sum()
+    found = jax.eval_shape(prim.derivative_tensor(f, 3), jnp.ones((5000, 3)))
+    assert found.nse == 27 * (5000 + 6 * 4999)
+
+
+def test_temporaries_are_within_twice_the_result_and_128_mib():
+    size, draw = 3000, np.random.default_rng(1)
+    i = np.repeat(np.arange(size), 12)
+    j, weights = (i + draw.integers(1, 30, len(i))) % size, draw.normal(size=(3, 16))
+
+    def f(x):
+        bonds, h = jnp.sin((x[i] - x[j]) @ weights), jnp.ones((size, 16))
+        for _ in range(2):
+            h = jnp.tanh(jax.ops.segment_sum(h[j] * bonds, i, size))
+        return h.sum()
+
+    x = jax.ShapeDtypeStruct((size, 3), float)
+    used = jax.jit(prim.hessian(f, sparse=True)).lower(x).compile().memory_analysis()
+    assert used.temp_size_in_bytes <= 2 * used.output_size_in_bytes + 2**27
 
 
 def test_a_hub_costs_only_its_own_entries():

@@ -68,20 +68,20 @@ def _search(jaxpr: Jaxpr) -> dict[Var, _Found]:
     roots = [p for eqn in jaxpr.eqns for p in _zeros_of_roots(eqn, formulas, bounds, active)]
     guards = [p for eqn in jaxpr.eqns for p in _guarded_points(eqn, formulas, bounds, active)]
     found: dict[Var, _Found] = {}
-    regions: dict[Point, set[Var]] = {}
+    functions: dict[Point, set[Var]] = {}
     order = lambda found: smoothness(found.local, found.point)
     for point in dict.fromkeys(roots + guards):
-        if not point.is_root and any(point.var in regions[root] for root in roots):  # it is done
+        if not point.is_root and any(point.var in functions[root] for root in roots):  # it is done
             continue
         steps = formulas.expand(point, _FIRST_LOOK)
-        regions[point] = {point.var, *(eqn.outvars[0] for eqn, _ in steps)}
+        functions[point] = {point.var, *(eqn.outvars[0] for eqn, _ in steps)}
         for var, local in _improved(point, steps, formulas.around).items():
             if var not in found or order(_Found(point, local)) > order(found[var]):
                 found[var] = _Found(point, local)
     for point in dict.fromkeys(point for point, _ in found.values()):
         compares = lambda f: any(limit.is_signed for limit in f.local.limits)
         whole = {var for var, f in found.items() if f.point == point and not compares(f)}
-        inside = regions[point] - _needed(jaxpr, whole)
+        inside = functions[point] - _needed(jaxpr, whole)
         found = {var: f for var, f in found.items() if f.point != point or var not in inside}
     return found
 

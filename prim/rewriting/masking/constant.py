@@ -33,7 +33,7 @@ from prim.graph.equations import (
 from prim.graph.sameness import Sameness
 from prim.graph.traits import Calculus, Form, Layout, Selects, Singular
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Mask, Value, Var
-from prim.rewriting.masking.regions import is_region
+from prim.rewriting.masking.control_flow import can_run_twice
 from prim.rewriting.straight_through import is_choice
 
 
@@ -156,7 +156,7 @@ class Constancy:
                 if self.inner[eqn][0].want(chosen) or any(chosen):
                     chosen = (*[True] * carried, *chosen[carried:])
             inside = [plan.want(chosen) for plan in self.inner.get(eqn, ())]
-            if any(inside) and is_region(eqn):
+            if any(inside) and can_run_twice(eqn):
                 self.hazards.add(eqn)
             if eqn in self.hazards:
                 ask(eqn.outvars if eqn not in self.inner else ())
@@ -168,7 +168,7 @@ class Constancy:
         xs, count, row = list(map(self.held, eqn.invars)), len(eqn.outvars), traits_of(eqn)
         if self.active.isdisjoint(eqn.outvars):
             return [self._of_a_constant(eqn, xs)] * count
-        if is_region(eqn) or only_selects(eqn):
+        if can_run_twice(eqn) or only_selects(eqn):
             return self._of_bodies(eqn, xs)
         is_split = any(compat.is_split(a.aval) or compat.varying_axes(a.aval) for a in eqn.invars)
         if is_split and row.layout is not Layout.ENTRYWISE:

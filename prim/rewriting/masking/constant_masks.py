@@ -32,8 +32,8 @@ from prim.graph.linearity import data_places
 from prim.graph.traits import Layout, Selects
 from prim.graph.types import Array, Atom, Eqn, Jaxpr, Literal, Value, Values, Var
 from prim.rewriting.masking.constant import COMPARISONS, Constancy, Held, absorbs, picks
+from prim.rewriting.masking.control_flow import can_run_twice
 from prim.rewriting.masking.gate import widened
-from prim.rewriting.masking.regions import is_region
 from prim.rewriting.straight_through import choose, is_choice
 
 Pair = tuple[Value, Entries]
@@ -108,9 +108,8 @@ class _Run:
         return self.masks.get(atom, None if atom in self.plan.active else np.True_)
 
     def _frozen(self, atom: Atom) -> Value:
-        if self.plan.constants.narrow(atom, compiles=False) is not None:
-            return self.plan.constants.value(atom)
-        return jnp.asarray(self.values.frozen(atom))
+        known = self.plan.constants.folded(atom)
+        return jnp.asarray(self.values.frozen(atom)) if known is None else known
 
     def _narrow(self, atom: Atom) -> Value:
         return narrowest(x) if isinstance(x := self._frozen(atom), np.ndarray) else x
@@ -142,7 +141,7 @@ class _Run:
         plans = dict(zip((body.jaxpr for body in bodies.bodies_of(eqn)), self.plan.inner[eqn]))
         is_given = lambda atom: atom in self.plan.constants or atom in self.plan.wanted
         masks = [_whole(self.mask(a), a) if is_given(a) else None for a in eqn.invars]
-        if is_region(eqn):
+        if can_run_twice(eqn):
             run = lambda body, pairs: _Run(plans[body.jaxpr], pairs).results()
             outs = bodies.rebuild(eqn, list(zip(xs, masks)), run, _Pairs())
         else:

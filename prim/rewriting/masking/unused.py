@@ -27,7 +27,7 @@ from prim.graph.dependence import Entries, along_batch_axes, has_inside, is_case
 from prim.graph.equations import reaches_outside, traits_of
 from prim.graph.traits import Form, Layout, Selects
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Mask, Reader, Var
-from prim.rewriting.masking import regions
+from prim.rewriting.masking import control_flow
 from prim.rewriting.masking.zeros import Zeros
 from prim.rewriting.straight_through import is_choice
 
@@ -58,7 +58,7 @@ class _Dynamic(Exception):
 _BEATS = {Selects.GREATEST: operator.gt, Selects.LEAST: operator.lt}
 
 
-class Region(NamedTuple):
+class Inner(NamedTuple):
     bodies: list["Discards"]
     levels: list[Discard]  # of its operands
 
@@ -69,7 +69,7 @@ class Discards:
     Attributes:
         jaxpr: the jaxpr, opened.
         uses: for each variable, the equations that take its derivative on.
-        inner: the plans for its regions of control flow.
+        inner: the plans for its control flow.
         sure: the entries of each variable that reach the result in every run.
         dynamic: for each variable, the uses through which more of them may.
     """
@@ -80,7 +80,7 @@ class Discards:
         self.uses: dict[Var, list[Eqn]] = defaultdict(list)
         self.dynamic: dict[Var, list[tuple[Eqn, int] | None]] = defaultdict(list)
         self.sure: dict[Var, Entries] = defaultdict(lambda: np.False_)
-        self.inner: dict[Eqn, Region] = {}
+        self.inner: dict[Eqn, Inner] = {}
         self.constants = Constants(jaxpr)
         self.zeros = Zeros(jaxpr, self.active, self.constants)
         self._known_zeros = partial(self.zeros.entries, read=self._read, known={})
@@ -95,9 +95,9 @@ class Discards:
                     self._cover(eqn, i)
 
     def _read(self, atom: Atom) -> np.ndarray:
-        if self.constants.narrow(atom, compiles=False) is None:
+        if (known := self.constants.folded(atom)) is None:
             raise _Dynamic
-        return self.constants.value(atom)
+        return known
 
     def _lower(self, atom: Atom, level: Discard) -> bool:
         """Take note of a use. Returns whether a derivative passes through it."""
@@ -161,7 +161,7 @@ class Discards:
         return [var for var in eqn.outvars if var in self._levels]
 
     def _levels_of_operands(self, eqn: Eqn) -> list[Discard]:
-        if not regions.is_region(eqn):
+        if not control_flow.can_run_twice(eqn):
             active = enumerate(among(eqn.invars, self.active))
             return [self._level_of_use(eqn, i) if s else Discard.ALL for i, s in active]
         plan = _plan_scan if form_of(eqn) is Form.SCAN else _plan_branches
@@ -180,7 +180,7 @@ class Discards:
         var = eqn.outvars[j]
         if form_of(eqn) is not Form.SCAN or not self.sure[var].any():
             return False
-        (body,), carried = bodies_of(eqn), regions.carried(eqn)
+        (body,), carried = bodies_of(eqn), control_flow.carried(eqn)
         if j < carried or not any(body.outvars[j] is state for state in body.outvars[:carried]):
             return False
         if any(traits_of(e).selects not in (None, Selects.PLACES) for e in walker.equations(body)):
@@ -251,13 +251,13 @@ def _of_any_branch(levels: Sequence[Discard]) -> Discard:
     return min(filter(is_partial, levels), default=max(min(levels), unused_by_some))
 
 
-def _plan_branches(eqn: Eqn, active: Mask, levels: list[Discard]) -> Region:
+def _plan_branches(eqn: Eqn, active: Mask, levels: list[Discard]) -> Inner:
     index = [Discard.ALL] * (form_of(eqn) is Form.COND)
     plans = [Discards(body, active[len(index) :], levels) for body in bodies_of(eqn)]
-    return Region(plans, index + list(map(_of_any_branch, zip(*map(Discards.in_levels, plans)))))
+    return Inner(plans, index + list(map(_of_any_branch, zip(*map(Discards.in_levels, plans)))))
 
 
-def _plan_scan(eqn: Eqn, active: Mask, levels: list[Discard]) -> Region:
+def _plan_scan(eqn: Eqn, active: Mask, levels: list[Discard]) -> Inner:
     """What a step carries is used by the next step, as well as after the last."""
     fixed, carried = compat.scan_arity(eqn)
     carry = slice(fixed, fixed + carried)
@@ -268,5 +268,5 @@ def _plan_scan(eqn: Eqn, active: Mask, levels: list[Discard]) -> Region:
         lowered = [*map(min, operands[carry], levels), *levels[carried:]]
         if lowered == levels:  # a carry that no step reads still needs its masks passed along
             operands[carry] = [a if a < Discard.ALL else b for a, b in zip(operands[carry], levels)]
-            return Region([plan], operands)
+            return Inner([plan], operands)
         levels = lowered

@@ -10,7 +10,7 @@ from prim.graph.dependence import Entries, either, has_inside, needed_inside
 from prim.graph.environment import Environment
 from prim.graph.types import Array, Atom, Eqn, Value, Values, Var
 from prim.graph.values import compact
-from prim.rewriting.masking import regions
+from prim.rewriting.masking import control_flow
 from prim.rewriting.masking.unused import Discard, Discards, is_partial
 
 
@@ -25,14 +25,12 @@ class Masks:
         self._given = [(a, m) for a, m in zip(plan.jaxpr.outvars, outs) if m is not None]
         self._zeros = partial(plan.zeros.entries, read=self._value, known={})
         self._masks: dict[Var, Entries] = {}
-        self._regions: dict[Eqn, tuple[Values, Values]] = {}
+        self._inner: dict[Eqn, tuple[Values, Values]] = {}
         self._functions: dict[Eqn, list[Entries]] = {}
 
     def _value(self, atom: Atom) -> Value:
-        is_known = self.plan.constants.narrow(atom, compiles=False) is not None
-        return (
-            self.plan.constants.value(atom) if is_known else jnp.asarray(self.values.frozen(atom))
-        )
+        known = self.plan.constants.folded(atom)
+        return jnp.asarray(self.values.frozen(atom)) if known is None else known
 
     def kept(self, var: Var) -> Entries:
         """Which of a variable's entries reach the result."""
@@ -70,8 +68,8 @@ class Masks:
         return kept if (inside := self._functions[eqn][i]) is None else kept & inside
 
     def inside(self, eqn: Eqn) -> Values:
-        """The masks that a region's bodies take for their results."""
-        outs, carried = self._of_results(eqn), regions.carried(eqn)
+        """The masks that control flow's bodies take for their results."""
+        outs, carried = self._of_results(eqn), control_flow.carried(eqn)
         return self._through(eqn)[1] if compact(outs[:carried]) else outs
 
     def _of_results(self, eqn: Eqn) -> Values:
@@ -79,7 +77,7 @@ class Masks:
         return [self.whole(var) if is_partial(level) else None for var, level in pairs]
 
     def _through(self, eqn: Eqn) -> tuple[Values, Values]:
-        if eqn not in self._regions:
+        if eqn not in self._inner:
             (plans, levels), outs = self.plan.inner[eqn], self._of_results(eqn)
             nothing = [
                 jnp.zeros(atom.aval.shape, bool) if is_partial(level) else None
@@ -87,8 +85,8 @@ class Masks:
             ]
             functions = [partial(_of_operands, plan) for plan in plans]
             xs = list(map(self._value, eqn.invars))
-            self._regions[eqn] = regions.backwards(eqn, functions, xs, outs, nothing)
-        return self._regions[eqn]
+            self._inner[eqn] = control_flow.backwards(eqn, functions, xs, outs, nothing)
+        return self._inner[eqn]
 
 
 def _of_operands(plan: Discards, args: Values, outs: Values) -> Values:

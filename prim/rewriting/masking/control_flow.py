@@ -18,7 +18,7 @@ from prim.graph.types import Eqn, Value, Values
 Body = Callable[[Values, Values], Values]  # of a body's operands, and the masks of its results
 
 
-def is_region(eqn: Eqn) -> bool:
+def can_run_twice(eqn: Eqn) -> bool:
     """Whether it is control flow that can be run twice, and whose masks need no sharding."""
     if form_of(eqn) not in (Form.SCAN, Form.COND, Form.CHECKPOINT):
         return False
