@@ -26,6 +26,7 @@ _SPARE = 2**27  # bytes. The budget is this and twice the result.
 _SHARE = 1 / 64  # of about the budget. A smaller array is held whole.
 _PIECE = 2**18  # numbers in a piece of the widest array
 _LONGEST = 100  # equations in a chain, since each of its ends computes it again
+_MOST_PARTS = 4  # of a concatenation, since a piece computes its rows in each
 
 _SHAPES = ("shape", "new_sizes", "limit_indices")  # the parameters that hold the number of rows
 _MOVES = "broadcast_in_dim reshape transpose squeeze slice concatenate pad stack unstack gather"
@@ -78,6 +79,10 @@ def _regroups(eqn: Eqn) -> bool:
     """Whether it is a reshape that changes the number of rows."""
     x, out = eqn.invars[0].aval, eqn.outvars[0].aval
     return eqn.primitive is lax.reshape_p and x.shape[0] != out.shape[0]
+
+
+def _joins(eqn: Eqn) -> bool:
+    return eqn.primitive is lax.concatenate_p and eqn.params["dimension"] == 0
 
 
 class _Chains:
@@ -142,6 +147,10 @@ class _Chains:
             ):
                 return None
             return 0, {0: 0}, 1 if self._repeats(eqn) else max(1, out.shape[0] // x.shape[0])
+        if _joins(eqn):
+            links = [self._along(part, 0) for part in eqn.invars]
+            is_by_rows = len(links) <= _MOST_PARTS and all(k and k.unit == 1 for k in links)
+            return (0, dict.fromkeys(range(len(links)), 0), 1) if is_by_rows else None
         sources = batch_axes_of(eqn)[result]
         pairs = [(i, b, a) for i, some in sources.items() for b, a in some]
         axis = next((b for i, b, a in pairs if self._along(eqn.invars[i], a)), 0)
@@ -208,10 +217,17 @@ class _Chains:
         if _by_rows(eqn) and 0 in link.axes:
             index = self._rows(eqn.invars[1], 0, at, unit, known)[:, 0]
             return [self._rows(x, 0, jnp.clip(index, 0, x.aval.shape[0] - 1), 1, known)]
+        singly = lambda: (at[:, None] * unit + np.arange(unit, dtype=np.int32)).ravel()
+        if _joins(eqn):
+            rows, found = singly(), None
+            for part in eqn.invars:
+                own = self._rows(part, 0, jnp.clip(rows, 0, part.aval.shape[0] - 1), 1, known)
+                found = own if found is None else jnp.where(rows >= 0, own.T, found.T).T
+                rows -= part.aval.shape[0]
+            return [found]
         if _regroups(eqn):
             if self._repeats(eqn):
-                rows = (at[:, None] * unit + np.arange(unit, dtype=np.int32)).ravel()
-                return [self._rows(x, 0, rows // x.aval.shape[1], 1, known)[:, 0]]
+                return [self._rows(x, 0, singly() // x.aval.shape[1], 1, known)[:, 0]]
             rows = self._rows(x, 0, at, unit * x.aval.shape[0] // out.shape[0], known)
             return [rows.reshape(count, *out.shape[1:])]
         xs = [

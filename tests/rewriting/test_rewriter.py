@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.ode import odeint
@@ -284,6 +284,7 @@ def test_numpy_arguments_whose_values_are_needed():
 
 
 def test_modules_that_change():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it fails on JAX 0.12.2
     linear, x = nnx.Linear(2, 1, rngs=nnx.Rngs(0)), jnp.ones((3, 2))
     f = prim.rewrite(linear)
     before = f(x)

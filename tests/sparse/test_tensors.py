@@ -299,17 +299,17 @@ def test_a_higher_order_of_a_sparse_tensor_needs_no_pattern_of_its_own(monkeypat
 
 
 def test_temporaries_are_within_twice_the_result_and_128_mib():
-    size, draw = 3000, np.random.default_rng(1)
+    size = 8000
     i = np.repeat(np.arange(size), 12)
-    j, weights = (i + draw.integers(1, 30, len(i))) % size, draw.normal(size=(3, 16))
+    j, weights = (i + np.tile(np.arange(1, 13), size)) % size, np.ones((3, 16), np.float32)
 
     def f(x):
-        bonds, h = jnp.sin((x[i] - x[j]) @ weights), jnp.ones((size, 16))
+        bonds, h = jnp.sin((x[i] - x[j]) @ weights), jnp.ones((size, 16), x.dtype)
         for _ in range(2):
             h = jnp.tanh(jax.ops.segment_sum(h[j] * bonds, i, size))
         return h.sum()
 
-    x = jax.ShapeDtypeStruct((size, 3), float)
+    x = jax.ShapeDtypeStruct((size, 3), np.float32)
     used = jax.jit(prim.hessian(f, sparse=True)).lower(x).compile().memory_analysis()
     assert used.temp_size_in_bytes <= 2 * used.output_size_in_bytes + 2**27
 
