@@ -5,15 +5,18 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from prim.graph import bodies, index_maps, jaxprs, tracing, walker
+from prim.graph.axes import factors_of
 from prim.graph.batch_axes import has_own_rule
 from prim.graph.calls import call_of, is_region
+from prim.graph.constants import Constants
 from prim.graph.cse import cse
 from prim.graph.dataflow import among, is_constant, is_inexact
 from prim.graph.traits import Form
-from prim.graph.types import Array, Eqn, Flat, Jaxpr, Mask, Value, Values
+from prim.graph.types import Array, Eqn, Flat, Jaxpr, Mask, Value, Values, Var
 from prim.graph.values import merge, selected, spread
 from prim.sparse import limits, linearize, loops, windows
 from prim.sparse.linear import is_known_here
@@ -62,7 +65,35 @@ def _traced(jaxpr: Jaxpr, active: Mask, lowering: Lowering) -> Jaxpr:
 
 def inline_control_flow(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
     """The same function, with its calls opened, and its loops over independent steps mapped."""
-    return cse(_traced(jaxpr, active, _of_a_function))
+    return cse(_without_diagonals(_traced(jaxpr, active, _of_a_function)))
+
+
+def _without_diagonals(jaxpr: Jaxpr) -> Jaxpr:
+    """A product with a constant diagonal matrix only scales, and then XLA can fuse it.
+
+    Equivariant networks are full of them: a scalar's coupling coefficients are such a matrix.
+    """
+    constants, scalings = Constants(jaxpr), dict[Var, tuple[int, np.ndarray]]()
+    for eqn in (eqn for eqn in jaxpr.eqns if eqn.primitive is lax.dot_general_p):
+        for i, (atom, (paired, free, summed)) in enumerate(zip(eqn.invars, factors_of(eqn))):
+            size = math.prod(atom.aval.shape[axis] for axis in summed)
+            is_square = not paired and size > 1 and size**2 == atom.aval.size
+            if is_square and (value := constants.folded(atom)) is not None:
+                matrix = value.transpose(*summed, *free).reshape(size, size)
+                if np.count_nonzero(matrix) == np.count_nonzero(matrix.diagonal()):
+                    scalings[eqn.outvars[0]] = 1 - i, matrix.diagonal().copy()
+
+    def apply(eqn: Eqn, xs: Values) -> Values:
+        if not eqn.outvars or eqn.outvars[0] not in scalings:
+            return jaxprs.bind(eqn, xs)
+        (i, diagonal), out = scalings[eqn.outvars[0]], eqn.outvars[0].aval
+        _, free, summed = factors_of(eqn)[i]
+        rows = jnp.transpose(xs[i], (*free, *summed)).astype(out.dtype)
+        rows = lax.collapse(rows, len(free)) * diagonal.astype(out.dtype)
+        return [(jnp.moveaxis(rows, -1, 0) if i else rows).reshape(out.shape)]
+
+    run = lambda *xs: jaxprs.evaluate(jaxpr, xs, jaxprs.keeping_sources(apply))
+    return jaxprs.dce(tracing.trace(run, jaxpr.in_avals).jaxpr) if scalings else jaxpr
 
 
 def for_assembly(jaxpr: Jaxpr, active: Mask) -> Jaxpr:

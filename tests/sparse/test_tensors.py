@@ -266,7 +266,7 @@ reversed_outside.defvjp(
 def test_what_cannot_be_opened_is_right_and_gets_a_warning():
     x = X[:, 0]
     assert prim.jacobian(outside, sparse=True)(x).nse == N
-    with pytest.warns(UserWarning, match="reversed_outside at .*test_tensors.py"):
+    with pytest.warns(UserWarning, match="(reversed_outside|pure_callback) at .*test_tensors.py"):
         assert_equal(
             prim.jacobian(lambda x: reversed_outside(x**2), sparse=True)(x), np.diag(2 * x)[::-1]
         )
