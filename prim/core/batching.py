@@ -261,12 +261,14 @@ def _batch(axis_data: Any, xs: Values, dims: Sequence[int | None], *, call: Boun
     if any(getattr(effect, "name", None) == axis_data.name for effect in call.effects):
         raise RuleError(
             f"{call.name} uses the vmap axis {axis_data.name!r}, but an op sees one example at a "
-            "time. BoundCall the collective outside the op."
+            "time. Call the collective outside the op."
         )
     if all(dim is None for dim in dims):
         return call(*xs), [None] * count
     xs = [jnp.moveaxis(x, dim, 0) if dim else x for x, dim in zip(xs, dims)]
     axis = Axis(axis_data.size, axis_data.explicit_mesh_axis)
+    if axis.mesh_axis is None and (own := call.batch(axis.size, present(dims))):
+        return own[0](*xs), own[1]
     return mapped(call, axis, present(dims), (False,) * count)(*xs), [0] * count
 
 

@@ -101,6 +101,10 @@ class BoundCall(Call):
         known = masked(self.in_avals, [not is_linear for is_linear in linear])
         return transpose, [*known, *autodiff.tangent_avals(self.out_avals, seeded)]
 
+    def batch(self, size: Any, batched: Mask) -> tuple[Flat, Values] | None:
+        """If it has its own way to take many examples: that, and their axis in each result."""
+        return None
+
     @memoized
     def flat(self) -> Jaxpr:
         return walker.inline(self.body(), lambda eqn: call_of(eqn) is not None)

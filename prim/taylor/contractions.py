@@ -17,8 +17,13 @@ from prim.graph.types import Array, Eqn, Jaxpr, Values
 _ROWS = 128  # in a chunk
 
 
+def is_on_one_cpu() -> bool:
+    """With more devices, a batch may be sharded."""
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
+
+
 def in_chunks(jaxpr: Jaxpr) -> Jaxpr:
-    if jax.default_backend() != "cpu" or jax.device_count() > 1:  # the rows may be sharded
+    if not is_on_one_cpu():
         return jaxpr
     opened = walker.inline(jaxpr, is_plain)
     if not any(map(_chunks, opened.eqns)):

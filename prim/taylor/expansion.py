@@ -26,6 +26,7 @@ from prim.taylor.interpreter import Interpreter, NoSeries
 from prim.taylor.jet import Jet, Space, value_of
 from prim.taylor.reverse import by_nested_grad
 from prim.taylor.seeds import Directions
+from prim.taylor.under_vmap import in_tiles
 
 _FLOAT16_ORDER = 7  # 1 / 8! is below its smallest normal number
 
@@ -43,7 +44,8 @@ def expanded(
                 f = Expansion(
                     name, rewritten(jaxpr), args[:-size], args[-size:], wanted, is_reversed
                 )
-                return take(f, *jax.tree.unflatten(tree, more)), f.aux
+                operator = lambda: (take(f, *jax.tree.unflatten(tree, more)), f.aux)
+                return in_tiles(operator, jaxpr, sum(x.size for x in point.leaves))
 
         whole_key = name, key, tree, size, wanted, is_reversed
         return run_compiled(whole_key, compute, point.jaxpr, [*point.operands, *arrays])

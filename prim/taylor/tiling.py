@@ -16,7 +16,7 @@ from prim.graph.bodies import CONTROL, bodies_of, form_of
 from prim.graph.calls import call_of
 from prim.graph.dataflow import among, dependents
 from prim.graph.traits import Calculus, Layout, primitive_traits
-from prim.graph.types import Eqn, Jaxpr, Values, Var
+from prim.graph.types import Eqn, Jaxpr, Mask, Values, Var
 from prim.taylor.contractions import in_chunks
 
 # About how many bytes a tile's step should take. On a CPU, steps of 5 MiB or of more than 32 were
@@ -37,13 +37,13 @@ def require_tile(tile: Any) -> None:
         raise ValueError(f"batch_mean: tile is {tile!r}. Give 'auto' or a whole number, 1 or more.")
 
 
-def tile_size(tile: int | str, jaxpr: Jaxpr, size: int) -> int:
+def tile_size(tile: int | str, jaxpr: Jaxpr, size: int, batched: Mask | None = None) -> int:
     if tile != "auto":
         return int(tile)
     if not isinstance(size, int):
         return size
-    each = _bytes_per_example(jaxpr)
-    shared = _bytes(jaxpr.constvars)
+    each = bytes_per_example(jaxpr, batched)
+    shared = _bytes([*jaxpr.constvars, *(v for v, b in zip(jaxpr.invars, batched or ()) if not b)])
     # Each tile reads what is shared and writes its gradient, so it should do more work than that.
     budget = max(_BUDGET.get(jax.default_backend(), _ACCELERATOR_BUDGET), 8 * shared)
     return 2 ** max(0, round(math.log2(budget / max(each, 1))))
@@ -54,8 +54,8 @@ def _bytes(variables: Iterable[Var]) -> int:
     return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in arrays)
 
 
-def _bytes_per_example(jaxpr: Jaxpr) -> float:
-    varying = dependents(jaxpr, (True,) * len(jaxpr.invars))
+def bytes_per_example(jaxpr: Jaxpr, batched: Mask | None = None) -> float:
+    varying = dependents(jaxpr, batched or (True,) * len(jaxpr.invars))
     return sum(_stored(eqn) for eqn in jaxpr.eqns if any(among(eqn.invars, varying)))
 
 
