@@ -42,7 +42,10 @@ def with_batch_mean(loss: Function) -> Function:
     return jax.value_and_grad(lambda params, xs: prim.batch_mean(partial(loss, params), xs))
 
 
-def measure(name: str, peers: Sequence[str] = tuple(workloads.PEERS), **changes: Any) -> Race:
+def contenders(
+    name: str, peers: Sequence[str] = tuple(workloads.PEERS), **changes: Any
+) -> tuple[dict[str, Function], tuple[Any, ...]]:
+    """Each one's step, and their arguments."""
     w, rng = WORKLOADS[name]._replace(**changes), np.random.default_rng(0)
     params, u = workloads.perceptron(w, rng)
     xs = np.float32(rng.uniform(-1, 1, (w.batch, w.size) if w.size else w.batch))
@@ -53,7 +56,12 @@ def measure(name: str, peers: Sequence[str] = tuple(workloads.PEERS), **changes:
         steps[peer] = whole(theirs)
         if w.order < 6 or peer == "jet":  # the others take too long to compile four times
             steps |= {f"{peer}, tile {w.tile // k}": tiled(theirs, w.tile // k) for k in (1, 2, 4)}
-    return race(name, steps, params, xs)
+    return steps, (params, xs)
+
+
+def measure(name: str, **options: Any) -> Race:
+    steps, args = contenders(name, **options)
+    return race(name, steps, *args)
 
 
 def main() -> None:

@@ -115,7 +115,7 @@ def by_folx(log_psi: Function, x: jax.Array) -> jax.Array:
     return -(found.laplacian + (found.jacobian.dense_array**2).sum()) / 2
 
 
-def measure(name: str) -> Race:
+def contenders(name: str) -> tuple[dict[str, Function], tuple[Any, ...]]:
     build, electrons, walkers = WORKLOADS[name]
     rng = np.random.default_rng(0)
     params, log_psi = build(rng, electrons)
@@ -124,12 +124,17 @@ def measure(name: str) -> Race:
         one = partial(method, partial(log_psi, params))
         return jax.lax.map(one, xs, batch_size=tile if tile > 1 else None)
 
-    contenders = {
+    ways = {
         f"{label}, {tile} at a time": partial(energies, method, tile)
         for label, method in (("prim", by_prim), ("folx", by_folx))
         for tile in sorted({1, 4, walkers})
     }
-    return race(name, contenders, params, np.float32(rng.normal(size=(walkers, 3 * electrons))))
+    return ways, (params, np.float32(rng.normal(size=(walkers, 3 * electrons))))
+
+
+def measure(name: str) -> Race:
+    ways, args = contenders(name)
+    return race(name, ways, *args)
 
 
 if __name__ == "__main__":
