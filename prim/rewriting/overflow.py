@@ -170,8 +170,8 @@ class Overflows:
         if name == "_with_value":
             return x
         if is_choice(eqn):  # a series stands in near its point
-            near, far = self._around.operands(eqn)[::2], others[0]
-            return _Scaled(choose(*near, far.m), jnp.where(near[0], 0, far.scale))
+            (is_near, series), far = self._around.operands(eqn)[::2], others[0]
+            return _Scaled(choose(is_near, series, far.m), jnp.where(is_near, 0, far.scale))
         if not others:
             move = lambda x: jaxprs.bind(eqn, [x])[0]
             if name == "neg":
