@@ -4,11 +4,12 @@
 
 STRUCTURE is any file that ASE reads; by default it is silicon. To put in your own potential, write
 a function that takes the supercell as ASE's Atoms, and returns the energy in eV as a JAX function
-of the positions in Å. examples/potentials.py has three.
+of the positions in Å, periodic images included. examples/potentials.py has three.
 """
 
 import argparse
 import runpy
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from matplotlib.figure import Figure
 from phonopy import Phonopy
 from phonopy.file_IO import write_FORCE_CONSTANTS
 from phonopy.structure.atoms import PhonopyAtoms
+from phonopy.structure.cells import guess_primitive_matrix
 from potentials import Energy, Potential, default_for
 from tqdm import tqdm
 
@@ -36,19 +38,39 @@ def read_crystal(path: Path) -> ase.Atoms:
     try:
         atoms = ase.io.read(path, index=-1, do_not_split_by_at_sign=True)
     except Exception as error:
-        raise SystemExit(f"ASE cannot read {path}: {type(error).__name__}: {error}") from None
+        raise SystemExit(
+            f"ASE cannot read {path}: {error!r}. It needs a name that shows the format, such as "
+            "POSCAR or NaCl.cif, and a CIF must be saved without a byte-order mark."
+        ) from None
     if not isinstance(atoms, ase.Atoms) or not len(atoms) or atoms.cell.rank < 3:
         raise SystemExit(
             f"{path} has no atoms in a cell. Give a crystal, as a CIF or a POSCAR does."
         )
+    for site in atoms.info.get("occupancy", {}).values():
+        if len(site) > 1 or min(site.values()) < 0.999:
+            raise SystemExit(f"{path} has a site with occupancies {site}. Give an ordered crystal.")
     return atoms
 
 
 def read_potential(name: str) -> Potential:
     path, _, function = name.rpartition(":")
+    sys.path.insert(0, str(Path(path).resolve().parent))  # as when that file is run by itself
     if not Path(path).is_file() or function not in (found := runpy.run_path(path)):
         raise SystemExit(f"--potential is {name}. Give a file and a function in it: FILE.py:NAME.")
     return found[function]
+
+
+def energy_of(potential: Potential, atoms: ase.Atoms) -> Energy:
+    try:
+        value = jax.jit(energy := potential(atoms))(atoms.positions)
+    except Exception as error:
+        error.add_note("A potential takes ASE's Atoms, and returns a JAX function of positions.")
+        raise
+    if np.ndim(value):
+        raise SystemExit(f"The energy has shape {np.shape(value)}. Return its sum.")
+    if not np.isfinite(value):
+        raise SystemExit(f"The energy is {value}. Is an atom paired with itself?")
+    return energy
 
 
 def to_phonopy(atoms: ase.Atoms) -> PhonopyAtoms:
@@ -93,9 +115,17 @@ def main(argv: Sequence[str] | None = None) -> Phonopy:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("structure", nargs="?", type=Path, metavar="STRUCTURE")
-    parser.add_argument("--potential", metavar="FILE.py:NAME")
-    parser.add_argument("--supercell", nargs=3, type=int, metavar=("A", "B", "C"))
-    parser.add_argument("--out", type=Path, default=Path("phonons"), metavar="FOLDER")
+    parser.add_argument("--potential", metavar="FILE.py:NAME", help="your own, as above")
+    parser.add_argument(
+        "--supercell",
+        nargs=3,
+        type=int,
+        metavar=("A", "B", "C"),
+        help=f"by default, {WIDTH:g} Å wide",
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("phonons"), metavar="FOLDER", help="by default, phonons"
+    )
     options = parser.parse_args(argv)
     if options.supercell and min(options.supercell) < 1:
         parser.error("--supercell takes three whole numbers, each 1 or more.")
@@ -105,13 +135,14 @@ def main(argv: Sequence[str] | None = None) -> Phonopy:
     )
     potential = read_potential(options.potential) if options.potential else default_for(atoms)
     repeats = options.supercell or np.ceil(WIDTH * atoms.cell.reciprocal().lengths()).astype(int)
-    phonon = Phonopy(to_phonopy(atoms), np.diag(repeats), primitive_matrix="auto")
+    cell = to_phonopy(atoms)
+    phonon = Phonopy(cell, np.diag(repeats), primitive_matrix=guess_primitive_matrix(cell))
     supercell, rows = to_ase(phonon.supercell), phonon.primitive.p2s_map
-    title = f"{atoms.get_chemical_formula(empirical=True)}, by {potential.__name__}"
+    title = f"{atoms.get_chemical_formula('metal', empirical=True)}, by {potential.__name__}"
     print(f"{title}: {len(rows)} rows for a supercell of {len(supercell)} atoms")
     if not options.potential:
         print(" ".join((potential.__doc__ or "").split()), "For your own, see --help.")
-    constants = force_constants(potential(supercell), supercell.positions, rows)
+    constants = force_constants(energy_of(potential, supercell), supercell.positions, rows)
     if not np.isfinite(constants).all():
         raise SystemExit(
             "A force constant is not finite. prim.explain(energy, x, order=2) says why."
@@ -121,7 +152,7 @@ def main(argv: Sequence[str] | None = None) -> Phonopy:
     write_FORCE_CONSTANTS(constants, options.out / "FORCE_CONSTANTS", p2s_map=rows)
     phonon.save(options.out / "phonopy.yaml", settings={"force_constants": True})
     frequencies = plot_bands(phonon, title, options.out / "bands.png")
-    print(f"Frequencies from {frequencies.min():.2f} to {frequencies.max():.2f} THz")
+    print(f"Frequencies from {frequencies.min():z.2f} to {frequencies.max():.2f} THz")
     if frequencies.min() < -0.05:
         print(
             "A negative one is imaginary: relax the crystal with this potential, or it is unstable."

@@ -1,5 +1,7 @@
 """The phonon example, against finite displacements of ASE's own EMT."""
 
+import sys
+
 import ase.io
 import numpy as np
 import phonons
@@ -31,3 +33,21 @@ def test_a_molecule_is_refused(x64, tmp_path):
     ase.io.write(tmp_path / "water.xyz", ase.Atoms("H2O", np.eye(3)))
     with pytest.raises(SystemExit, match="no atoms in a cell"):
         phonons.main([str(tmp_path / "water.xyz")])
+
+
+def test_a_shared_site_is_refused(x64, tmp_path):
+    salt = bulk("NaCl", "rocksalt", a=5.64)
+    salt.info["occupancy"] = {"0": {"Na": 0.5, "K": 0.5}, "1": {"Cl": 1}}
+    salt.new_array("spacegroup_kinds", np.arange(2))
+    ase.io.write(tmp_path / "salt.cif", salt)
+    with pytest.raises(SystemExit, match="Give an ordered crystal"):
+        phonons.main([str(tmp_path / "salt.cif")])
+
+
+@pytest.mark.parametrize("energy, message", [("x", "its sum"), ("x.sum() / 0", "energy is inf")])
+def test_a_bad_energy_is_refused(x64, tmp_path, monkeypatch, energy, message):
+    monkeypatch.setattr("sys.path", [*sys.path])
+    (tmp_path / "beside_it.py").write_text("")
+    (tmp_path / "own.py").write_text(f"import beside_it\nown = lambda atoms: lambda x: {energy}")
+    with pytest.raises(SystemExit, match=message):
+        phonons.main(["--potential", f"{tmp_path}/own.py:own", "--supercell", *"111"])

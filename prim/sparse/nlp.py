@@ -56,7 +56,7 @@ class NonlinearProgram:
         leaves, self._tree = jax.tree.flatten(tuple(args))
         self._is_traced = tuple(map(_is_float, leaves))
         self._first = [np.array(x) if isinstance(x, np.ndarray) else x for x in leaves]
-        self._args = tuple(args)
+        self._args, self._made_for = tuple(args), describe(args)
         point = [x0, *self._floats()]
 
         def traced(f: Function, what: str, shape: tuple[int, ...]) -> Function:
@@ -101,8 +101,9 @@ class NonlinearProgram:
         )
         if [tree] != [self._tree] or not all(map(fits, leaves, self._first, self._is_traced)):
             raise ValueError(
-                f"nlp: args is {describe(args)}, but the problem was made for "
-                f"{describe(self._args)}. Change only the values of floats, or call prim.nlp again."
+                f"nlp: args is {describe(args)}, but the problem was made for {self._made_for}. "
+                "Only floats may change, and not their shapes. Call prim.nlp again, with floats "
+                "for whatever will change."
             )
         self._args = tuple(args)
 
