@@ -197,3 +197,14 @@ def test_masks_that_constants_decide_cost_no_equations():
         e.primitive.name for e in walker.equations(jaxpr) if e.outvars[0].aval.dtype == bool
     }
     assert on_masks <= {"broadcast_in_dim", "reshape"}
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize("length, power", [(14.0, 20), (1e-10, 6), (1e-3, 20), (1e8, 6)])
+def test_a_power_stays_in_range_where_the_formula_does(length, power, is_traced):
+    f = lambda x, c: (jnp.linalg.norm(x) / (c if is_traced else length)) ** power
+    ratios = np.array([0, 0.1, 1, 30])
+    points = np.float32(length * ratios[:, None] * [0.6, 0.8])
+    slopes = jax.vmap(jax.grad(prim.rewrite(f)), (0, None))(points, np.float32(length))
+    expected = power * ratios[:, None] ** (power - 1) / length * [0.6, 0.8]
+    np.testing.assert_allclose(slopes, expected, rtol=2e-5)

@@ -69,8 +69,9 @@ def _radii(local: LocalSeries, dtype: np.dtype) -> radius.Radii:
 
 def unit_for(local: LocalSeries, dtype: np.dtype) -> float:
     """A size of h at which the terms are alike, so that their factors stay in range."""
-    radii = _radii(local, dtype)
-    return radii.get(ONE, min(radii.values(), default=1.0))
+    radii, terms = _radii(local, dtype), local.sides[0].terms
+    alone = (abs(c) ** (-1 / k) for (k, _), c in terms.items() if k > 0)  # where each one is 1
+    return radii.get(ONE, min(radii.values() or alone, default=1.0))
 
 
 class _Part(NamedTuple):
@@ -111,19 +112,23 @@ class Patch:
                 near &= symbols.sum((m, c) for (_, m), c in lead.terms.items()) > 0
         near &= symbols.checked([(self.scale, 1), *(t for p in self.parts for t in p.factor)])
         step, end = self.step or 1, local.sides[0].end / power
-        z = choose(near, v, jnp.zeros_like(frozen)) * (symbols.monomial(self.scale) * step**-power)
-        total: list[Value] = []
-        for factor, terms, is_signed in self.parts:
-            powers = {k / power: c * step**k for k, c in terms.items()}
-            part = sum_of_powers(z, powers, end if self.step or not total else math.inf)
-            if is_signed and not point.is_root:
-                part *= jnp.sign(frozen)
-            total.append(symbols.sum(factor) * part)
+
+        def terms_at(v: Array) -> list[Value]:
+            z, found = v * (symbols.monomial(self.scale) * step**-power), list[Value]()
+            for factor, terms, is_signed in self.parts:
+                powers = {k / power: c * step**k for k, c in terms.items()}
+                part = sum_of_powers(z, powers, end if self.step or not found else math.inf)
+                if is_signed and not point.is_root:
+                    part *= jnp.sign(frozen)
+                found.append(symbols.sum(factor) * part)
+            return found or [jnp.zeros_like(y)]
+
+        trial, value = lax.stop_gradient((add_all(terms_at(frozen)), y))
+        near &= (frozen == 0) | (jnp.isfinite(trial) & ~(abs(trial - value) > self._loss(around)))
+        total = terms_at(choose(near, v, jnp.zeros_like(frozen)))
         if (kink := self._kink(x, around, active)) is not None:
             total.append(viewed(kink, local.view).astype(y.dtype))
-        series, value = add_all(total) if total else jnp.zeros_like(y), lax.stop_gradient(y)
-        near &= (frozen == 0) | ~(abs(lax.stop_gradient(series) - value) > self._loss(around))
-        return straight_through(choose(near, series, y, local.at is not None), value)
+        return straight_through(choose(near, add_all(total), y, local.at is not None), value)
 
     def _loss(self, around: Environment) -> Value:
         """A bound on the rounding error in the formula's value."""
