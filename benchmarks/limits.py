@@ -3,7 +3,7 @@
     python benchmarks/limits.py [WORKLOAD ...]
 
 Each product in prim's program counts as rows times a matrix of its two smallest sizes. Those rows
-are timed in the cache, with no transposes, in the batches that are fastest.
+are timed in the cache, with no transposes, in the batches that are fastest. Best times count.
 """
 
 import math
@@ -59,7 +59,7 @@ def measure(title: str, step: Callable[..., Any], *args: Any) -> None:
         for matrix in rows
         for batch in BATCHES
     }
-    times = interleaved({"prim": partial(jax.jit(step), *args), **products}, 9)
+    times = interleaved({"prim": partial(jax.jit(step), *args), **products}, 9, typical=min)
     limit = sum(n * min(times[matrix, b] for b in BATCHES) / ROWS for matrix, n in rows.items())
     operations = sum(2 * n * math.prod(matrix) for matrix, n in rows.items())
     print(

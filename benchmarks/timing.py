@@ -20,9 +20,12 @@ def seconds(f: Callable[[], Any], calls: int = 1) -> float:
 
 
 def interleaved(
-    contenders: Mapping[str, Callable[[], Any]], rounds: int = 15, turn: float = 0.02
+    contenders: Mapping[str, Callable[[], Any]],
+    rounds: int = 15,
+    turn: float = 0.02,
+    typical: Callable[[list[float]], float] = statistics.median,
 ) -> dict[str, float]:
-    """Each contender's median seconds per call. In a round, each runs for about `turn` seconds."""
+    """Each contender's seconds per call. In a round, each runs for about `turn` seconds."""
     for f in contenders.values():
         seconds(f)
     calls = {name: max(1, round(turn / seconds(f))) for name, f in contenders.items()}
@@ -30,7 +33,7 @@ def interleaved(
     for _ in range(rounds):
         for name, f in contenders.items():
             times[name].append(seconds(f, calls[name]))
-    return {name: statistics.median(values) for name, values in times.items()}
+    return {name: typical(values) for name, values in times.items()}
 
 
 def compiled(f: Callable[..., Any], *args: Any) -> tuple[Any, float, float]:
