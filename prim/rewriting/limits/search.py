@@ -89,9 +89,13 @@ def _search(jaxpr: Jaxpr) -> dict[Var, _Found]:
 def _improved(
     point: Point, steps: list[tuple[Eqn, LocalSeries]], around: Environment
 ) -> dict[Var, LocalSeries]:
-    """The results that have more derivatives at the point than the chain rule gives them."""
+    """The results that have more derivatives at the point than the chain rule gives them.
+
+    So are their products with a zero there. That cancels the formula's pole, and in JAX's derivative
+    its rounding error too, but not in one that has the formula's value and the series' slope.
+    """
     right = {point.var: 1 if point.is_root and point.power == 1 else math.inf}  # below this order
-    found = {}
+    found, lowest = {}, dict[Var, float]()  # of each series that is made from one that is found
     for eqn, local in steps:
         var, exists = eqn.outvars[0], smoothness(local, point)
         given = min(right.get(x, math.inf) for x in variables(eqn.invars)) if local.at else 0
@@ -102,6 +106,11 @@ def _improved(
                 found[var] = local
             given = exists
         right[var] = min(given, exists)
+        before = [lowest[x] for x in variables(eqn.invars) if x in lowest]
+        if is_inexact(var.aval) and (before or var in found):
+            lowest[var] = local.sides[0].lowest
+            if exists > 1 and min(before, default=1) <= 0 and lowest[var] >= 2:
+                found[var] = local
     return found
 
 

@@ -15,7 +15,7 @@ Terms = dict[tuple[int, Monomial], float]  # the factor of each power of h times
 
 ONE: Monomial = frozenset()
 
-_MOST_TERMS = 1000  # more, and it is hardly a function of one value
+_MOST_TERMS = 200  # more take minutes to differentiate
 
 
 class NoSeries(Exception):

@@ -222,8 +222,10 @@ class _Symbols:
         return x if self._is_sound is np.True_ else choose(self._is_sound, x, jnp.ones((), x.dtype))
 
     def monomial(self, monomial: Monomial) -> Value:
+        """A quotient's derivatives stay in range for longer than a negative power's."""
         ordered = sorted(monomial, key=lambda pair: self._rank(pair[0]))
-        return math.prod(self.value(s) ** (e if e % 1 else int(e)) for s, e in ordered)
+        bases = ((self.value(s) if e > 0 else 1 / self.value(s), abs(e)) for s, e in ordered)
+        return math.prod(x ** (e if e % 1 else int(e)) for x, e in bases)
 
     def _rank(self, symbol: Value) -> Value:
         """Sets have no order, and the same program must round in the same way each time."""
