@@ -43,7 +43,9 @@ SWITCHES = {
 
 @pytest.mark.parametrize("name", SWITCHES)
 @pytest.mark.sweep(2)
-def test_switch(name, expected):
+def test_switch(name, expected, request):
+    gc.freeze()  # the search for leaks would collect the other tests' garbage at every trace
+    request.addfinalizer(gc.unfreeze)
     with SWITCHES[name]():
         got = jax.jit(jax.grad(lambda w: everything(w)))(W)
     np.testing.assert_allclose(got, expected, rtol=1e-3)
