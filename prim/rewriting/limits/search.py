@@ -91,7 +91,7 @@ def _improved(
 ) -> dict[Var, LocalSeries]:
     """The results that have more derivatives at the point than the chain rule gives them.
 
-    So are their products with a zero there. That cancels the formula's pole, and in JAX's derivative
+    So are their products with a zero there. That cancels the pole, and in JAX's derivative
     its rounding error too, but not in one that has the formula's value and the series' slope.
     """
     right = {point.var: 1 if point.is_root and point.power == 1 else math.inf}  # below this order
