@@ -5,7 +5,7 @@ import programs
 import pytest
 
 
-@pytest.mark.parametrize("seed", [*range(8), 364, 603, 624, 690])
+@pytest.mark.parametrize("seed", [*range(12), 364, 603, 624, 690])
 def test_formulas(seed):
     formulas.check(seed)
 
@@ -16,6 +16,6 @@ def test_each_step_by_each_sparse_method(step):
         programs.check(8 * step + 1, step, tool=(step + method) % 2, method=method, length=1)
 
 
-@pytest.mark.parametrize("seed", [seed for seed in range(26) if seed % 8 != 5 or seed == 5])
+@pytest.mark.parametrize("seed", range(26))
 def test_programs(seed):
     programs.check(seed, tool=seed % 8, length=3, run=programs.uncompiled)
