@@ -20,6 +20,7 @@ import wave_functions
 from timing import interleaved, machine
 
 from prim.graph import jaxprs
+from prim.graph.axes import factors_of
 from prim.graph.bodies import bodies_of
 from prim.graph.types import Jaxpr
 
@@ -31,7 +32,7 @@ def rows_by_matrix(jaxpr: Jaxpr, runs: int = 1) -> Counter[tuple[int, int]]:
     found = Counter[tuple[int, int]]()
     for eqn in jaxprs.dce(jaxpr).eqns:
         if eqn.primitive is jax.lax.dot_general_p:
-            (summed, _), (paired, _) = eqn.params["dimension_numbers"]
+            paired, _, summed = factors_of(eqn)[0]
             left, right = (atom.aval for atom in eqn.invars)
             k, pairs = (math.prod(left.shape[a] for a in axes) for axes in (summed, paired))
             *matrix, rows = sorted([k, left.size // (k * pairs), right.size // (k * pairs)])
