@@ -2,19 +2,28 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from composite_rules._kinds import Cotangent, Rule, _declare, total
+from composite_rules._kinds import (
+    Cotangent,
+    Length,
+    Rule,
+    _declare,
+    _per_unit,
+    times,
+    total,
+    unit_for,
+)
 from prim.core.op import Op, builtin
 from prim.ops._polynomials import horner as horner
 from prim.ops._polynomials import times_power as times_power
 from prim.ops._polynomials import with_parity as with_parity
 from prim.ops._precision import bounded
 
-Partials = Callable[[Array, Array, int, int], Any]  # (x, y, i, j) -> i times in x, j times in y
+Partials = Callable[..., Any]  # (x, y, i, j) -> i times in x, j times in y
 
 
 def falling(y: Any, count: int) -> Any:
@@ -22,14 +31,27 @@ def falling(y: Any, count: int) -> Any:
     return math.prod((y - k for k in range(1, count)), start=y) if count else 1.0
 
 
-def log_derivative(x: Array, order: int) -> Array:
-    return times_power(falling(-1.0, order - 1), 1 / x, order)
+def log_derivative(x: Array, order: int, unit: Any = None) -> Array:
+    return times_power(falling(-1.0, order - 1), 1 / x, order, unit)
+
+
+def beyond_one(x: Array) -> Array:
+    """The `length` of a function whose poles are about 1 from 0."""
+    return 1 + jnp.abs(x)
+
+
+def larger(x: Array, y: Array) -> Array:
+    return jnp.maximum(jnp.abs(x), jnp.abs(y))
+
+
+def size_of_y(x: Array, y: Array) -> Array:
+    return jnp.broadcast_to(jnp.abs(y), jnp.broadcast_shapes(x.shape, y.shape))
 
 
 def rescaled(x: Array, y: Array) -> tuple[Array, Array, Array]:
     """`k * x`, `k * y` and k, a power of two such that their squares stay in the float range."""
     x, y, top = bounded(x), bounded(y), jnp.finfo(x.dtype).maxexp
-    size = jnp.maximum(jnp.abs(x), jnp.abs(y))
+    size = larger(x, y)
     k = jnp.where(size < 2.0 ** (-3 * top // 8), 2.0 ** (5 * top // 8), jnp.ones_like(size))
     k = jnp.where(size > 2.0 ** (top // 2 - 2), 2.0 ** (-top // 2 - 2), k)
     return k * x, k * y, k
@@ -42,39 +64,51 @@ def polar(x: Array, y: Array) -> tuple[Array, Array, Array]:
     return x * inverse, y * inverse, k * inverse
 
 
-@builtin(wrt=("x", "y"), attrs=("formula", "i", "j", "affine"), kind="elementwise")
-def _partial(x: Array, y: Array, formula: Partials, i: int, j: int, affine: bool) -> Array:
+class _Function(NamedTuple):
+    """Of x and y, entry by entry. One that is `affine` in x has no second partial in x."""
+
+    formula: Partials
+    affine: bool
+    length: Length
+
+
+@builtin(wrt=("x", "y"), attrs=("f", "i", "j"), kind="elementwise")
+def _partial(x: Array, y: Array, f: _Function, i: int, j: int) -> Array:
     """One partial derivative of an elementwise function. Its own derivatives are the next two."""
     dtype = jnp.result_type(x, y, 1.0)
-    wide = jnp.promote_types(dtype, jnp.float32)
-    value = formula(x.astype(dtype).astype(wide), y.astype(dtype).astype(wide), i, j)
+    x, y, wide = x.astype(dtype), y.astype(dtype), jnp.promote_types(dtype, jnp.float32)
+    unit = {"unit": unit_for(f.length(x, y))} if f.length and i + j > 1 else {}
+    value = f.formula(x.astype(wide), y.astype(wide), i, j, **unit)
     return jnp.broadcast_to(value, jnp.broadcast_shapes(x.shape, y.shape)).astype(dtype)
 
 
-def _term(
-    seed: Cotangent, x: Array, y: Array, formula: Partials, i: int, j: int, affine: bool
-) -> Cotangent:
-    """A cotangent times a partial. A function that is `affine` in x has no second one in x."""
-    if seed is None or (affine and i > 1):
+def _term(seed: Cotangent, x: Array, y: Array, f: _Function, i: int, j: int) -> Cotangent:
+    """A cotangent times a partial."""
+    if seed is None or (f.affine and i > 1):
         return None
-    return seed * _partial(x, y, formula, i, j, affine)
+    term, dtype = seed * _partial(x, y, f, i, j), jnp.result_type(x, y, 1.0)
+    if f.length is None or i + j == 1:
+        return term
+    return term * _per_unit(jnp.asarray(x, dtype), jnp.asarray(y, dtype), f.length)
 
 
 @_partial.grad
 def _partial_grad(
-    x: Array, y: Array, out_grad: Array, formula: Partials, i: int, j: int, affine: bool
+    x: Array, y: Array, out_grad: Array, f: _Function, i: int, j: int
 ) -> tuple[Cotangent, Cotangent]:
-    return (
-        _term(out_grad, x, y, formula, i + 1, j, affine),
-        _term(out_grad, x, y, formula, i, j + 1, affine),
-    )
+    return _term(out_grad, x, y, f, i + 1, j), _term(out_grad, x, y, f, i, j + 1)
 
 
 def first_partials(
-    formula: Partials, x: Array, y: Array, out_grad: Array, affine: bool = False
+    formula: Partials,
+    x: Array,
+    y: Array,
+    out_grad: Array,
+    affine: bool = False,
+    length: Length = None,
 ) -> tuple[Cotangent, Cotangent]:
     """The grad rule of a function with these partial derivatives."""
-    return _partial_grad(x, y, out_grad, formula, 0, 0, affine)
+    return _partial_grad(x, y, out_grad, _Function(formula, affine, length), 0, 0)
 
 
 def second_partials(
@@ -85,24 +119,27 @@ def second_partials(
     grad_x_grad: Cotangent,
     grad_y_grad: Cotangent,
     affine: bool = False,
+    length: Length = None,
 ) -> tuple[Cotangent, ...]:
     """The double-grad rule of a function with these partial derivatives."""
+    f = _Function(formula, affine, length)
 
     def moved(i: int, j: int) -> Cotangent:
-        return total(
-            _term(grad_x_grad, x, y, formula, i + 1, j, affine),
-            _term(grad_y_grad, x, y, formula, i, j + 1, affine),
-        )
+        return total(_term(grad_x_grad, x, y, f, i + 1, j), _term(grad_y_grad, x, y, f, i, j + 1))
 
-    in_x, in_y = (None if m is None else out_grad * m for m in (moved(1, 0), moved(0, 1)))
-    return in_x, in_y, moved(0, 0)
+    return times(moved(1, 0), out_grad), times(moved(0, 1), out_grad), moved(0, 0)
 
 
-def partial_rules(of: Op, formula: Partials, affine: bool = False) -> tuple[Rule, Rule]:
-    """For an elementwise op of x and y: `formula(x, y, i, j)` is its partial of any order >= 1."""
+def partial_rules(
+    of: Op, formula: Partials, affine: bool = False, length: Length = None
+) -> tuple[Rule, Rule]:
+    """For an elementwise op of x and y: `formula(x, y, i, j)` is its partial of any order >= 1.
+
+    With a `length`, it also takes a `unit`, and is multiplied by `unit ** (i + j - 1)`.
+    """
     return _declare(
         of,
-        lambda **given: first_partials(formula, affine=affine, **given),
+        lambda **given: first_partials(formula, affine=affine, length=length, **given),
         ["x", "y", "out_grad"],
-        lambda **given: second_partials(formula, affine=affine, **given),
+        lambda **given: second_partials(formula, affine=affine, length=length, **given),
     )

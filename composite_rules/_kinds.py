@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from prim.core.op import Op, builtin, definition_of
 from prim.core.signature import cotangent_name
@@ -15,6 +15,7 @@ from prim.graph.values import add_all
 Cotangent = Array | None
 Rule = Callable[..., Any]
 Formula = Callable[..., Any]  # (x, order, *attributes) -> that derivative at x, in closed form
+Length = Callable[..., Array] | None  # (operands, *attributes) -> about how far off a pole is
 
 
 def total(*terms: Cotangent) -> Cotangent:
@@ -31,35 +32,67 @@ def times(cotangent: Cotangent, factor: Any) -> Cotangent:
     return None if cotangent is None else cotangent * factor
 
 
-@builtin(wrt="x", attrs=("formula", "order", "attributes"), kind="elementwise")
-def _derivative(x: Array, formula: Formula, order: int, attributes: tuple[Any, ...] = ()) -> Array:
+def unit_for(length: Array) -> Array:
+    """A power of two near the length, or 1 if that is 0 or not finite.
+
+    Round a pole, the k-th derivative goes as `length ** -k`. It leaves the float range long before
+    its product with k tangents does, so each order after the first is taken in this unit.
+    """
+    info = jnp.finfo(length.dtype)
+    bits = lax.bitcast_convert_type(length, f"int{info.bits}") & -(1 << info.nmant)
+    power = jnp.minimum(lax.bitcast_convert_type(bits, length.dtype), 1 / info.tiny)
+    return jnp.where((power > 0) & (length < jnp.inf), power, 1)
+
+
+@builtin(attrs=("length", "attributes"), kind="elementwise")
+def _per_unit(x: Array, y: Any, length: Any, attributes: tuple[Any, ...] = ()) -> Array:
+    return 1 / unit_for(length(x, *attributes) if y is None else length(x, y))
+
+
+@_per_unit.grad
+def _per_unit_grad(out_grad: Array) -> tuple[None, None]:
+    return None, None
+
+
+@builtin(wrt="x", attrs=("formula", "order", "attributes", "length"), kind="elementwise")
+def _derivative(
+    x: Array, formula: Formula, order: int, attributes: tuple[Any, ...] = (), length: Length = None
+) -> Array:
     """One derivative of an elementwise function. Its own derivative is the next.
 
     The chain rule never enters a formula, so each order is as accurate as its formula is.
     """
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    return jnp.broadcast_to(formula(wide, order, *attributes), x.shape).astype(x.dtype)
+    unit = {"unit": unit_for(length(x, *attributes))} if length and order > 1 else {}
+    return jnp.broadcast_to(formula(wide, order, *attributes, **unit), x.shape).astype(x.dtype)
 
 
 @_derivative.grad
 def _derivative_grad(
-    x: Array, out_grad: Array, formula: Formula, order: int, attributes: tuple[Any, ...]
+    x: Array,
+    out_grad: Array,
+    formula: Formula,
+    order: int,
+    attributes: tuple[Any, ...],
+    length: Length,
 ) -> Array:
-    return out_grad * _derivative(x, formula, order + 1, attributes)
+    grad = out_grad * _derivative(x, formula, order + 1, attributes, length)
+    return grad * _per_unit(x, None, length, attributes) if length else grad
 
 
-def elementwise_rules(of: Op, formula: Formula) -> tuple[Rule, Rule]:
-    """For an op of one input: `formula(x, order, *attrs)` is its derivative of any order >= 1."""
+def elementwise_rules(of: Op, formula: Formula, length: Length = None) -> tuple[Rule, Rule]:
+    """For an op of one input: `formula(x, order, *attrs)` is its derivative of any order >= 1.
 
-    def derivative(order: int, x: Array, attrs: dict[str, Any]) -> Array:
-        return _derivative(x, formula, order, tuple(attrs[name] for name in of.attrs))
+    With a `length`, it also takes a `unit`, and is multiplied by `unit ** (order - 1)`.
+    """
 
     def grad(x: Array, out_grad: Array, **attrs: Any) -> Array:
-        return out_grad * derivative(1, x, attrs)
+        return out_grad * _derivative(x, formula, 1, tuple(map(attrs.get, of.attrs)), length)
 
     def double_grad(x: Array, out_grad: Array, grad_x_grad: Array, **attrs: Any) -> Any:
-        first, second = derivative(1, x, attrs), derivative(2, x, attrs)
-        return grad_x_grad * out_grad * second, grad_x_grad * first
+        attributes = tuple(map(attrs.get, of.attrs))
+        curved = _derivative_grad(x, grad_x_grad * out_grad, formula, 1, attributes, length)
+        return curved, grad(x, grad_x_grad, **attrs)
 
     return _declare(of, grad, ["x", "out_grad", *of.attrs], double_grad, of.attrs)
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 from numpy.polynomial import Polynomial, hermite_e
 
-from composite_rules._formulas import horner, with_parity
+from composite_rules._formulas import beyond_one, horner, with_parity
 from composite_rules._kinds import Cotangent, decomposed_rules, elementwise_rules, through, total
 from prim.core.results import unbroadcast
 from prim.ops._precision import bounded, widened
@@ -154,9 +154,9 @@ def selu_derivative(x: Array, order: int, scale: float, alpha: float) -> Array:
     return float(scale) * elu_derivative(x, order, alpha)
 
 
-def softsign_derivative(x: Array, order: int) -> Array:
+def softsign_derivative(x: Array, order: int, unit: Any = 1) -> Array:
     r = 1 / (1 + jnp.abs(x))
-    return r * r * float(math.factorial(order)) * (-_softsign_side(x) * r) ** (order - 1)
+    return r * r * float(math.factorial(order)) * (-_softsign_side(x) * r * unit) ** (order - 1)
 
 
 @cache
@@ -285,7 +285,7 @@ selu_grad, selu_double_grad = elementwise_rules(selu, selu_derivative)
 sigmoid_grad, sigmoid_double_grad = elementwise_rules(sigmoid, sigmoid_derivative)
 silu_grad, silu_double_grad = elementwise_rules(silu, silu_derivative)
 softplus_grad, softplus_double_grad = elementwise_rules(softplus, softplus_derivative)
-softsign_grad, softsign_double_grad = elementwise_rules(softsign, softsign_derivative)
+softsign_grad, softsign_double_grad = elementwise_rules(softsign, softsign_derivative, beyond_one)
 swish_grad, swish_double_grad = elementwise_rules(swish, silu_derivative)
 swiglu_grad, swiglu_double_grad = decomposed_rules(swiglu)
 

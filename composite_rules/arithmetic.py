@@ -11,15 +11,17 @@ from jax import Array, lax
 from composite_rules._formulas import (
     falling,
     first_partials,
-    log_derivative,
+    larger,
     partial_rules,
     polar,
     second_partials,
+    size_of_y,
     times_power,
 )
 from composite_rules._kinds import (
     Cotangent,
     _derivative,
+    _per_unit,
     decomposed_rules,
     elementwise_rules,
     step_rules,
@@ -124,16 +126,16 @@ def increment_double_grad(grad_x_grad: Array) -> Array:
     return arithmetic.scale(grad_x_grad)
 
 
-def _divide_partial(x: Array, y: Array, i: int, j: int) -> Array:
+def _divide_partial(x: Array, y: Array, i: int, j: int, unit: Any = None) -> Array:
     inverse = 1 / y
-    return times_power(falling(-1.0, j) * (inverse if i else x * inverse), inverse, j)
+    return times_power(falling(-1.0, j) * (1 if i else x * inverse), inverse, i + j, unit)
 
 
 @divide.grad
 def divide_grad(x: Array, y: Array, out_grad: Array, rounding_mode: str | None = None) -> Any:
     if rounding_mode:
         return None
-    return out_grad / y, first_partials(_divide_partial, x, y, out_grad, affine=True)[1]
+    return out_grad / y, first_partials(_divide_partial, x, y, out_grad, True, size_of_y)[1]
 
 
 @divide.double_grad
@@ -147,7 +149,9 @@ def divide_double_grad(
 ) -> Any:
     if rounding_mode:
         return None
-    return second_partials(_divide_partial, x, y, out_grad, grad_x_grad, grad_y_grad, affine=True)
+    return second_partials(
+        _divide_partial, x, y, out_grad, grad_x_grad, grad_y_grad, True, size_of_y
+    )
 
 
 def _falling_derivatives(y: Array, count: int, order: int) -> list[Any]:
@@ -180,8 +184,12 @@ def _pow_partial(x: Array, y: Array, i: int, j: int) -> Array:
     return factor * power * rest
 
 
-def _negative_power_derivative(x: Array, order: int, n: int) -> Array:
-    return falling(float(n), order) * (1 / x) ** (order - n)
+def _negative_power_derivative(x: Array, order: int, n: int, unit: Any = None) -> Array:
+    return times_power(falling(float(n), order) * (1 / x) ** -n, 1 / x, order, unit)
+
+
+def _size(x: Array, n: int) -> Array:
+    return jnp.abs(x)
 
 
 def _whole_power_term(seed: Cotangent, x: Array, n: int, order: int) -> Cotangent:
@@ -189,7 +197,8 @@ def _whole_power_term(seed: Cotangent, x: Array, n: int, order: int) -> Cotangen
         return None
     if n > 0:  # a polynomial ends, and `pow` knows where
         return times(seed, falling(float(n), order) * arithmetic.pow(x, n - order))
-    return times(seed, _derivative(x, _negative_power_derivative, order, (n,)))
+    term = times(seed, _derivative(x, _negative_power_derivative, order, (n,), _size))
+    return term if order == 1 else times(term, _per_unit(x, None, _size, (n,)))
 
 
 @arithmetic.pow.grad
@@ -219,16 +228,18 @@ def square_double_grad(x: Array, out_grad: Array, grad_x_grad: Array) -> tuple[A
     return 2 * grad_x_grad * out_grad, grad_x_grad * (2 * x)
 
 
-def reciprocal_derivative(x: Array, order: int) -> Array:
-    return log_derivative(x, order + 1)
+def reciprocal_derivative(x: Array, order: int, unit: Any = None) -> Array:
+    return _negative_power_derivative(x, order, -1, unit)
 
 
-def sqrt_derivative(x: Array, order: int) -> Array:
-    return times_power(falling(0.5, order), lax.rsqrt(x), 2 * order - 1)
+def sqrt_derivative(x: Array, order: int, unit: Any = None) -> Array:
+    q = lax.rsqrt(x)
+    return times_power(falling(0.5, order) * q, q * (q if unit is None else q * unit), order - 1)
 
 
-def rsqrt_derivative(x: Array, order: int) -> Array:
-    return times_power(falling(-0.5, order), lax.rsqrt(x), 2 * order + 1)
+def rsqrt_derivative(x: Array, order: int, unit: Any = None) -> Array:
+    q = lax.rsqrt(x)
+    return times_power(falling(-0.5, order) * q, q * q, order, unit)
 
 
 @arithmetic.abs.grad
@@ -355,7 +366,7 @@ def _hypot_numerator(i: int, j: int) -> dict[int, int]:
     return {k: c for k, c in terms.items() if c}
 
 
-def _hypot_partial(x: Array, y: Array, i: int, j: int) -> Array:
+def _hypot_partial(x: Array, y: Array, i: int, j: int, unit: Any = 1) -> Array:
     n, terms, origin = i + j, _hypot_numerator(i, j), (x == 0) & (y == 0)
     c, s, inverse = polar(jnp.where(origin, 1, x), y)
     of_c, of_s = min(terms), n - max(terms)
@@ -367,7 +378,7 @@ def _hypot_partial(x: Array, y: Array, i: int, j: int) -> Array:
     for turn in range(n):
         value = value * c if turn < of_c else value
         value = value * s if turn < of_s else value
-        value = value * inverse if turn < n - 1 else value
+        value = value * (inverse * unit) if turn < n - 1 else value
     # At the origin, 0 is the subgradient of least norm, and higher derivatives do not exist.
     return jnp.where(origin, 0 if n == 1 else jnp.inf, value)
 
@@ -380,10 +391,12 @@ def _logaddexp_partial(x: Array, y: Array, i: int, j: int) -> Array:
     return 1 / (1 + jnp.exp(-gap if i else gap))
 
 
-reciprocal_grad, reciprocal_double_grad = elementwise_rules(reciprocal, reciprocal_derivative)
-sqrt_grad, sqrt_double_grad = elementwise_rules(sqrt, sqrt_derivative)
-rsqrt_grad, rsqrt_double_grad = elementwise_rules(rsqrt, rsqrt_derivative)
+reciprocal_grad, reciprocal_double_grad = elementwise_rules(
+    reciprocal, reciprocal_derivative, jnp.abs
+)
+sqrt_grad, sqrt_double_grad = elementwise_rules(sqrt, sqrt_derivative, jnp.abs)
+rsqrt_grad, rsqrt_double_grad = elementwise_rules(rsqrt, rsqrt_derivative, jnp.abs)
 sign_grad, sign_double_grad = step_rules(sign)
 lerp_grad, lerp_double_grad = decomposed_rules(lerp)
-hypot_grad, hypot_double_grad = partial_rules(hypot, _hypot_partial)
+hypot_grad, hypot_double_grad = partial_rules(hypot, _hypot_partial, length=larger)
 logaddexp_grad, logaddexp_double_grad = partial_rules(logaddexp, _logaddexp_partial)

@@ -12,12 +12,15 @@ from jax import Array, lax
 from numpy.polynomial import Polynomial
 
 from composite_rules._formulas import (
+    beyond_one,
     falling,
     horner,
+    larger,
     log_derivative,
     partial_rules,
     polar,
     rescaled,
+    size_of_y,
     times_power,
     with_parity,
 )
@@ -86,16 +89,16 @@ def expm1_derivative(x: Array, order: int) -> Array:
     return jnp.exp(x)
 
 
-def log1p_derivative(x: Array, order: int) -> Array:
-    return log_derivative(1 + x, order)
+def log1p_derivative(x: Array, order: int, unit: Any = None) -> Array:
+    return log_derivative(1 + x, order, unit)
 
 
-def log2_derivative(x: Array, order: int) -> Array:
-    return log_derivative(x, order) * (1 / math.log(2))
+def log2_derivative(x: Array, order: int, unit: Any = None) -> Array:
+    return log_derivative(x, order, unit) * (1 / math.log(2))
 
 
-def log10_derivative(x: Array, order: int) -> Array:
-    return log_derivative(x, order) * (1 / math.log(10))
+def log10_derivative(x: Array, order: int, unit: Any = None) -> Array:
+    return log_derivative(x, order, unit) * (1 / math.log(10))
 
 
 def sin_derivative(x: Array, order: int) -> Array:
@@ -131,48 +134,54 @@ def _legendre(n: int) -> tuple[float, ...]:
     return tuple(coefficients)
 
 
-def asin_derivative(x: Array, order: int) -> Array:
+def asin_derivative(x: Array, order: int, unit: Any = None) -> Array:
     """The first derivative q generates Legendre's polynomials in `x * q`, as do the next two."""
     q = lax.rsqrt((1 - x) * (1 + x))
-    return times_power(with_parity([abs(c) for c in _legendre(order - 1)], x * q), q, order)
+    return times_power(with_parity([abs(c) for c in _legendre(order - 1)], x * q), q, order, unit)
 
 
-def asinh_derivative(x: Array, order: int) -> Array:
+def asinh_derivative(x: Array, order: int, unit: Any = None) -> Array:
     if jnp.iscomplexobj(x):
-        return 1j ** (order - 1) * asin_derivative(1j * x, order)
+        return 1j ** (order - 1) * asin_derivative(1j * x, order, unit)
     xq, _, q = polar(x, jnp.ones((), x.dtype))
-    return times_power(with_parity(_legendre(order - 1), xq), q, order)
+    return times_power(with_parity(_legendre(order - 1), xq), q, order, unit)
 
 
-def acosh_derivative(x: Array, order: int) -> Array:
+def acosh_derivative(x: Array, order: int, unit: Any = None) -> Array:
     q = lax.rsqrt(x - 1) * lax.rsqrt(x + 1)
-    return times_power(with_parity(_legendre(order - 1), bounded(x) * q), q, order)
+    return times_power(with_parity(_legendre(order - 1), bounded(x) * q), q, order, unit)
 
 
 def acos_derivative(x: Array, order: int) -> Array:
     return -asin_derivative(x, order)
 
 
-def _two_poles(x: Array, inverse: Array, order: int, factor: float = 1.0) -> Array:
+def _two_poles(
+    x: Array, inverse: Array, order: int, factor: float = 1.0, unit: Any = None
+) -> Array:
     """A derivative of atanh, given `1 / (1 - x * x)`. On one denominator, no terms cancel."""
     size = factor * math.factorial(order - 1)
     numerator = with_parity([size * math.comb(order, k) for k in range(order)], x)
-    return times_power(numerator, inverse, order)
+    return times_power(numerator, inverse, order, unit)
 
 
 def atanh_derivative(x: Array, order: int) -> Array:
     return _two_poles(x, 1 / ((1 - x) * (1 + x)), order)
 
 
-def logit_derivative(x: Array, order: int, eps: float | None = None) -> Array:
+def logit_derivative(x: Array, order: int, eps: float | None = None, unit: Any = None) -> Array:
     """logit(x) = 2 atanh(2 x - 1)."""
     near = jnp.where(x < 0.5, x, 1 - x)
     kept = jnp.maximum(near, eps) if eps else near
     centred = jnp.where(x < 0.5, 2 * kept - 1, 1 - 2 * kept)
-    value = _two_poles(centred, 0.5 / (kept * (1 - kept)), order, 2.0)
+    value = _two_poles(centred, 0.5 / (kept * (1 - kept)), order, 2.0, unit)
     if not eps:
         return value
     return jnp.where(near < eps, 0, jnp.where(near == eps, 0.5**order * value, value))
+
+
+def _logit_length(x: Array, eps: float | None) -> Array:
+    return jnp.maximum(jnp.abs(x), eps or 0)
 
 
 def _complex_power(re: Array, im: Array, difference: Array, n: int) -> tuple[Any, Any]:
@@ -183,20 +192,22 @@ def _complex_power(re: Array, im: Array, difference: Array, n: int) -> tuple[Any
     return a * difference - b * (2 * re * im), a * (2 * re * im) + b * difference
 
 
-def atan_derivative(x: Array, order: int) -> Array:
+def atan_derivative(x: Array, order: int, unit: Any = None) -> Array:
     """The first derivative is the imaginary part of `1 / (x - i)`."""
     im = 1 / (1 + x * x)
     re = bounded(x) * im
-    return falling(-1.0, order - 1) * _complex_power(re, im, (re - im) * (re + im), order)[1]
+    re, im = (re, im) if unit is None else (re * unit, im * unit)
+    value = falling(-1.0, order - 1) * _complex_power(re, im, (re - im) * (re + im), order)[1]
+    return value if unit is None else value / unit
 
 
-def _atan2_partial(x: Array, y: Array, i: int, j: int) -> Array:
+def _atan2_partial(x: Array, y: Array, i: int, j: int, unit: Any = None) -> Array:
     """atan2(x, y) is the imaginary part of `log(y + i x)`."""
     x, y, k = rescaled(x, y)
     q = lax.rsqrt(x * x + y * y)
     re, im = _complex_power(y * q, -x * q, ((y - x) * q) * ((y + x) * q), i + j)
     size = falling(-1.0, i + j - 1) * (1 if i % 4 < 2 else -1)
-    return times_power(size * (re if i % 2 else im), k * q, i + j)
+    return times_power(size * (re if i % 2 else im), k * q, i + j, unit)
 
 
 @cache
@@ -213,31 +224,31 @@ def erf_derivative(x: Array, order: int) -> Array:
     return with_parity(list(_erf_polynomial(order).coef), x) * jnp.exp(-x * x)
 
 
-def _xlogy_partial(x: Array, y: Array, i: int, j: int) -> Array:
+def _xlogy_partial(x: Array, y: Array, i: int, j: int, unit: Any = None) -> Array:
     if i:
-        return log_derivative(y, j) if j else jnp.log(y)
+        return times_power(falling(-1.0, j - 1), unit / y, j) if j else jnp.log(y)
     inverse = jnp.where((x == 0) & (y == 0), 0, 1 / y)
-    return times_power(falling(-1.0, j - 1) * x, inverse, j)
+    return times_power(falling(-1.0, j - 1) * x, inverse, j, unit)
 
 
 acos_grad, acos_double_grad = elementwise_rules(acos, acos_derivative)
-acosh_grad, acosh_double_grad = elementwise_rules(acosh, acosh_derivative)
+acosh_grad, acosh_double_grad = elementwise_rules(acosh, acosh_derivative, jnp.abs)
 asin_grad, asin_double_grad = elementwise_rules(asin, asin_derivative)
-asinh_grad, asinh_double_grad = elementwise_rules(asinh, asinh_derivative)
-atan_grad, atan_double_grad = elementwise_rules(atan, atan_derivative)
+asinh_grad, asinh_double_grad = elementwise_rules(asinh, asinh_derivative, beyond_one)
+atan_grad, atan_double_grad = elementwise_rules(atan, atan_derivative, beyond_one)
 atanh_grad, atanh_double_grad = elementwise_rules(atanh, atanh_derivative)
 cos_grad, cos_double_grad = elementwise_rules(cos, cos_derivative)
 cosh_grad, cosh_double_grad = elementwise_rules(cosh, cosh_derivative)
 erf_grad, erf_double_grad = elementwise_rules(erf, erf_derivative)
 expm1_grad, expm1_double_grad = elementwise_rules(expm1, expm1_derivative)
-log_grad, log_double_grad = elementwise_rules(log, log_derivative)
-log1p_grad, log1p_double_grad = elementwise_rules(log1p, log1p_derivative)
-log2_grad, log2_double_grad = elementwise_rules(log2, log2_derivative)
-log10_grad, log10_double_grad = elementwise_rules(log10, log10_derivative)
-logit_grad, logit_double_grad = elementwise_rules(logit, logit_derivative)
+log_grad, log_double_grad = elementwise_rules(log, log_derivative, jnp.abs)
+log1p_grad, log1p_double_grad = elementwise_rules(log1p, log1p_derivative, beyond_one)
+log2_grad, log2_double_grad = elementwise_rules(log2, log2_derivative, jnp.abs)
+log10_grad, log10_double_grad = elementwise_rules(log10, log10_derivative, jnp.abs)
+logit_grad, logit_double_grad = elementwise_rules(logit, logit_derivative, _logit_length)
 sin_grad, sin_double_grad = elementwise_rules(sin, sin_derivative)
 sinh_grad, sinh_double_grad = elementwise_rules(sinh, sinh_derivative)
 tan_grad, tan_double_grad = elementwise_rules(tan, tan_derivative)
 tanh_grad, tanh_double_grad = elementwise_rules(tanh, tanh_derivative)
-atan2_grad, atan2_double_grad = partial_rules(atan2, _atan2_partial)
-xlogy_grad, xlogy_double_grad = partial_rules(xlogy, _xlogy_partial, affine=True)
+atan2_grad, atan2_double_grad = partial_rules(atan2, _atan2_partial, length=larger)
+xlogy_grad, xlogy_double_grad = partial_rules(xlogy, _xlogy_partial, affine=True, length=size_of_y)

@@ -142,6 +142,7 @@ _RULES = {
     },
     "integer_pow": lambda x, y: x**y,
     "convert_element_type": _convert,
+    "bitcast_convert_type": lambda x, new_dtype: x.view(new_dtype),
     "broadcast_in_dim": _broadcast_in_dim,
     "dot_general": _dot_general,
     "pad": _pad,

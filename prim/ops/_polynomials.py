@@ -24,10 +24,14 @@ def with_parity(coefficients: Collection[Any], x: Array) -> Any:
     return value * x if odd else value
 
 
-def times_power(value: Any, factor: Array, count: int) -> Any:
-    """`value * factor ** count`, a factor at a time: the power alone may leave the float range."""
-    for _ in range(count):
-        value = value * factor
+def times_power(value: Any, factor: Array, count: int, unit: Any = None) -> Any:
+    """`value * factor ** count`, a factor at a time: the power alone may leave the float range.
+
+    Each factor after the first is multiplied by the `unit`.
+    """
+    later = factor if unit is None or count < 2 else factor * unit
+    for k in range(count):
+        value = value * (later if k else factor)
     return value
 
 
