@@ -33,11 +33,18 @@ from prim.graph.values import add_all, compact, masked, present, selected, sprea
 _matmul: Callable[[Value, Value], Value] = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
-def has_pole(eqn: Eqn) -> bool:
+def _has_pole(eqn: Eqn) -> bool:
     """Whether it is singular at 0. Then its recurrence, which divides once for each order, stays
     in range long after its derivatives by themselves overflow."""
     at_zero = traits_of(eqn).singular in (Singular.POLE, Singular.ROOT, Singular.POWER)
     return at_zero or eqn.primitive is lax.log_p or our_op(eqn) == "log"
+
+
+def is_like_a_power(eqn: Eqn) -> bool:
+    """Whether its k-th derivative goes as `x ** -k`, at 0 or far from it."""
+    is_algebraic = traits_of(eqn).singular in (Singular.LOGARITHM, Singular.ORIGIN)
+    is_slow = (our_op(eqn) or traits_of(eqn).op) in ("atan", "asinh", "acosh", "softsign")
+    return is_slow or is_algebraic or (_has_pole(eqn) and form_of(eqn) is None)
 
 
 def opens(eqn: Eqn) -> bool:
@@ -48,7 +55,7 @@ def opens(eqn: Eqn) -> bool:
     call = call_of(eqn)
     if call is None or not call.is_ours or call.holds_floats_constant():
         return is_plain(eqn)
-    return is_plain(eqn) or call.role != "op" or (has_pole(eqn) and call.name != "pow")
+    return is_plain(eqn) or call.role != "op" or (_has_pole(eqn) and call.name != "pow")
 
 
 def is_control(eqn: Eqn) -> bool:

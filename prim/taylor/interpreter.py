@@ -8,10 +8,11 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 
-from prim.core.series import Line, Series, Tangents, has_pole, is_control, opens
+from prim.core.series import Line, Series, Tangents, is_control, is_like_a_power, opens
 from prim.graph import autodiff, bodies, jaxprs, walker
 from prim.graph.batch_axes import is_entrywise
 from prim.graph.bodies import form_of
@@ -31,6 +32,8 @@ from prim.taylor.products import sparse_product
 from prim.taylor.trees import with_trees
 
 logger = logging.getLogger("prim.taylor")
+
+_MODEST = 6  # a factor between 2 to plus and minus this power is no change of units
 
 
 @dataclass(eq=False)
@@ -175,13 +178,23 @@ class _Scope:
         if like[1].kind == "c" or any((v.aval.shape, v.aval.dtype) != like for v in eqn.outvars):
             return None
         series = list(map(self._series, xs))
-        if form_of(eqn) is None and has_pole(eqn):
-            argument = series[1 if eqn.primitive is lax.div_p else 0]
-            if 0 < argument.degree < math.inf:  # it is as small as the jet's value may be
-                return None
+        if self._depends_on_units(eqn, series):
+            return None
         node = self.line.node(eqn, series)
         node.extend(self.space.order)
         return [Chain(base, y) if y.degree else y[0] for y in node.ys]
+
+    def _depends_on_units(self, eqn: Eqn, series: list[Series]) -> bool:
+        """The base may be very large or small, as an area in square metres is. A function that
+        varies on that scale has coefficients that leave the float range before the jet's do."""
+        is_polynomial = [0 < x.degree < math.inf for x in series]
+        if eqn.primitive not in (lax.mul_p, lax.div_p):
+            return any(is_polynomial) and is_like_a_power(eqn)
+        if eqn.primitive is lax.div_p and is_polynomial[1]:
+            return True
+        factors = [self.constants.folded(v) for v, x in zip(eqn.invars, series) if not x.degree]
+        is_modest = lambda c: c is not None and (abs(np.frexp(abs(c))[1]) <= _MODEST).all()
+        return any(is_polynomial) and not all(map(is_modest, factors))
 
     def _on_jets(self, eqn: Eqn, xs: Values) -> Values:
         if eqn.primitive is lax.dot_general_p and self.space.is_stacked:
