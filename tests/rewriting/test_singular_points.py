@@ -149,6 +149,20 @@ def test_hessians_of_a_kernel_at_coincident_points():
     np.testing.assert_allclose(prim.laplacian(f)(x), -4, rtol=1e-6)
 
 
+def test_a_formula_that_loses_its_digits_gives_later_steps_its_true_value():
+    def trace_of_a_rotation(w):
+        r = norm(w)
+        return 3 - 2 * where(r == 0, 0.5, (1 - jnp.cos(r)) / r**2) * (w @ w)
+
+    w, f = np.float32([[6e-5, 8e-5, 0], [6e-4, 0, 8e-4], [0, 0, 0]]), trace_of_a_rotation
+    hessians = uncompiled(jax.vmap(jax.hessian(prim.rewrite(f))))(w)
+    np.testing.assert_allclose(hessians, [-2 * np.eye(3)] * 3, atol=1e-5)  # of 1 + 2 cos(r)
+    g = lambda t: exp(where(t == 0, 1, (exp(t) - 1) / t))
+    value, slope = uncompiled(jax.value_and_grad(prim.rewrite(g)))(np.float32(1e-6))
+    assert value == uncompiled(g)(np.float32(1e-6)) and abs(value - np.e) > 0.01
+    np.testing.assert_allclose(slope, np.e / 2, rtol=1e-5)
+
+
 def test_code_with_no_such_point_pays_nothing():
     def f(w, x):
         h = relu(x @ w) @ w + w[0]

@@ -25,14 +25,17 @@ from prim.rewriting import identities
 from prim.rewriting.limits.expand import Formulas, LocalSeries, Point
 from prim.rewriting.limits.series import NoSeries
 from prim.rewriting.limits.substitute import Patch, patch_for, smoothness, unit_for
+from prim.rewriting.straight_through import straight_through
 
 _FIRST_LOOK = 8  # terms, which show whether some cancel
 _ORDERINGS = (lax.lt_p, lax.le_p, lax.gt_p, lax.ge_p)
+_CANCELLING = (lax.add_p, lax.sub_p, lax.log_p)
 
 
 class _Found(NamedTuple):
     point: Point
     local: LocalSeries
+    cancels: bool  # whether the formula's own value loses digits near the point
 
 
 def with_series(jaxpr: Jaxpr) -> Jaxpr:
@@ -42,21 +45,36 @@ def with_series(jaxpr: Jaxpr) -> Jaxpr:
     body = cse(jaxpr)
     found = _search(body)
     formulas, patches = Formulas(body, found), dict[Var, Patch]()
-    for var, (point, local) in found.items():
+    for var, (point, local, _) in found.items():
         with suppress(NoSeries, OverflowError):
             patches[var] = patch_for(point, var, formulas, unit_for(local, var.aval.dtype))
     if not patches:
         return jaxpr
     active = active_variables(body, (True,) * len(body.invars))
+    noisy = {var for var in patches if found[var].cancels and not body.effects}
 
     def run(*args: Value) -> Values:
-        around = Environment(body, args)
+        # Derivatives need a noisy formula's true value too. So what follows runs on that, and
+        # once more on the values that f itself has, for its results and its tests.
+        around, own = Environment(body, args), dict[Var, Value]()
 
         def apply(eqn: Eqn, xs: Values) -> Values:
-            around.update(pairs := list(zip(eqn.outvars, jaxprs.bind(eqn, xs))))
-            return [patches[v].applied(y, around, active) if v in patches else y for v, y in pairs]
+            outs = plain = jaxprs.bind(eqn, xs)
+            if any(differs := among(eqn.invars, own)):
+                given = zip(eqn.invars, differs, lax.stop_gradient(xs))
+                plain = jaxprs.bind(eqn, [own[v] if is_own else x for v, is_own, x in given])
+            for k, var in enumerate(eqn.outvars):
+                if not is_inexact(var.aval):
+                    outs[k] = plain[k]
+                elif any(differs) or var in noisy:
+                    own[var] = lax.stop_gradient(plain[k])
+            around.update(pairs := list(zip(eqn.outvars, outs)))
+            patched = lambda v, y: patches[v].applied(y, around, active, v in noisy)
+            return [patched(v, y) if v in patches else y for v, y in pairs]
 
-        return around.run(body, jaxprs.keeping_sources(apply))
+        outs = around.run(body, jaxprs.keeping_sources(apply))
+        results = zip(outs, body.outvars, among(body.outvars, own))
+        return [straight_through(y, own[v]) if differs else y for y, v, differs in results]
 
     return jax.make_jaxpr(run)(*body.in_avals)
 
@@ -75,10 +93,10 @@ def _search(jaxpr: Jaxpr) -> dict[Var, _Found]:
             continue
         steps = formulas.expand(point, _FIRST_LOOK)
         functions[point] = {point.var, *(eqn.outvars[0] for eqn, _ in steps)}
-        for var, local in _improved(point, steps, formulas.around).items():
-            if var not in found or order(_Found(point, local)) > order(found[var]):
-                found[var] = _Found(point, local)
-    for point in dict.fromkeys(point for point, _ in found.values()):
+        for var, new in _improved(point, steps, formulas.around).items():
+            if var not in found or order(new) > order(found[var]):
+                found[var] = new
+    for point in dict.fromkeys(f.point for f in found.values()):
         compares = lambda f: any(limit.is_signed for limit in f.local.limits)
         whole = {var for var, f in found.items() if f.point == point and not compares(f)}
         inside = functions[point] - _needed(jaxpr, whole)
@@ -88,29 +106,25 @@ def _search(jaxpr: Jaxpr) -> dict[Var, _Found]:
 
 def _improved(
     point: Point, steps: list[tuple[Eqn, LocalSeries]], around: Environment
-) -> dict[Var, LocalSeries]:
-    """The results that have more derivatives at the point than the chain rule gives them.
-
-    So are their products with a zero there. That cancels the pole, and in JAX's derivative
-    its rounding error too, but not in one that has the formula's value and the series' slope.
-    """
+) -> dict[Var, _Found]:
+    """The results that have more derivatives at the point than the chain rule gives them."""
     right = {point.var: 1 if point.is_root and point.power == 1 else math.inf}  # below this order
-    found, lowest = {}, dict[Var, float]()  # of each series that is made from one that is found
+    found, lowest, cancelled = {}, dict[Var, float](), set[Var]()
     for eqn, local in steps:
-        var, exists = eqn.outvars[0], smoothness(local, point)
+        var, exists, series = eqn.outvars[0], smoothness(local, point), local.sides[0]
         given = min(right.get(x, math.inf) for x in variables(eqn.invars)) if local.at else 0
+        before = min(lowest.get(x, math.inf) for x in variables(eqn.invars))
+        lowest[var] = series.lowest
+        is_small = before < series.lowest and series.end < math.inf
+        if any(among(eqn.invars, cancelled)) or (is_small and eqn.primitive in _CANCELLING):
+            cancelled.add(var)
         if not is_inexact(var.aval):
             given = exists
         elif exists > max(given, 1):
             if not identities.squares_a_root(eqn, around):
-                found[var] = local
+                found[var] = _Found(point, local, var in cancelled)
             given = exists
         right[var] = min(given, exists)
-        before = [lowest[x] for x in variables(eqn.invars) if x in lowest]
-        if is_inexact(var.aval) and (before or var in found):
-            lowest[var] = local.sides[0].lowest
-            if exists > 1 and min(before, default=1) <= 0 and lowest[var] >= 2:
-                found[var] = local
     return found
 
 

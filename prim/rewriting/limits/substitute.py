@@ -100,7 +100,10 @@ class Patch:
     step: float | None
     steps: list[Eqn]
 
-    def applied(self, y: Array, around: Environment, active: Container[Var]) -> Array:
+    def applied(
+        self, y: Array, around: Environment, active: Container[Var], is_noisy: bool
+    ) -> Array:
+        """y with the series' derivatives, and if it `is_noisy` with the series' value too."""
         point, local, power = self.point, self.local, 1 + self.point.is_root
         x = self._variable(around)
         v = (viewed(x, local.view) * self.unit**-power).astype(y.dtype)
@@ -128,6 +131,7 @@ class Patch:
         total = terms_at(choose(near, v, jnp.zeros_like(frozen)))
         if (kink := self._kink(x, around, active)) is not None:
             total.append(viewed(kink, local.view).astype(y.dtype))
+        value = jnp.where(near & jnp.isfinite(value), trial, value) if is_noisy else value
         return straight_through(choose(near, add_all(total), y, local.at is not None), value)
 
     def _loss(self, around: Environment) -> Value:
