@@ -87,7 +87,7 @@ def with_jvp(function: Flat, results: Values, rule: Flat) -> Flat:
     return f
 
 
-def _with_rule(eqn: Eqn, xs: Values, rule: Flat) -> Values:
+def with_rule(eqn: Eqn, xs: Values, rule: Flat) -> Values:
     return list(with_jvp(lambda *xs: jaxprs.bind(eqn, xs), eqn.outvars, rule)(*xs))
 
 
@@ -98,7 +98,7 @@ def _with_forward_mode(eqn: Eqn, xs: Values) -> Values | None:
         with limits.needing_forward_mode(eqn):
             return autodiff.tangent_map(eqn, tuple(t is not None for t in tangents))(*xs, *tangents)
 
-    return None if autodiff.has_forward_mode(eqn) else _with_rule(eqn, xs, rule)
+    return None if autodiff.has_forward_mode(eqn) else with_rule(eqn, xs, rule)
 
 
 def with_reverse_mode(eqn: Eqn, xs: Values) -> Values | None:
@@ -110,7 +110,7 @@ def with_reverse_mode(eqn: Eqn, xs: Values) -> Values | None:
         with limits.at_most(WIDEST_ROW * max(v.aval.size for v in eqn.outvars), math.inf):
             return by_matrices(eqn, live, linear.jaxpr, xs, compact(tangents), linear.outputs)
 
-    return _with_rule(eqn, xs, rule) if bodies.form_of(eqn) is Form.WHILE else None
+    return with_rule(eqn, xs, rule) if bodies.form_of(eqn) is Form.WHILE else None
 
 
 def by_matrices(
