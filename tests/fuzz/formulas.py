@@ -3,6 +3,7 @@
 Where prim and plain JAX disagree, mpmath says which is right.
 """
 
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -85,11 +86,16 @@ def formula(rng):
     return f, shape, abs(np.concatenate([*near, centres[0] * 10 ** rng.uniform(-4, 0, 8)]))
 
 
-def along(g, order):
-    """The derivatives of a function of one point, by nested reverse mode."""
+def along(g, order, forward=False):
+    """The derivatives of a function of one point, by nested reverse or forward mode."""
+
+    def slope(g, x):
+        v = DIRECTION.astype(x.dtype)
+        return jax.jvp(g, [x], [v])[1] if forward else (jax.grad(g)(x) * v).sum()
+
     found = [g]
     for _ in range(order):
-        found.append(lambda x, g=found[-1]: (jax.grad(g)(x) * DIRECTION.astype(x.dtype)).sum())
+        found.append(partial(slope, found[-1]))
     return lambda x: jnp.stack([h(x) for h in found[1:]])
 
 
@@ -112,32 +118,57 @@ def check(seed):
     angles, eps = rng.uniform(0, 2 * np.pi, len(radii)), np.finfo(dtype).eps
     points = (radii * [np.cos(angles), np.sin(angles)]).T.astype(dtype)
     is_traced = rng.random() < 0.3
-    function = lambda traced: lambda x: f(JAX, root(x), traced if is_traced else shape.tolist())
+    unit = 2.0 ** int(rng.integers(-33, 34) * (rng.random() < 0.3))  # which changes no rounding
+    run = uncompiled if seed % 7 else jax.jit
 
-    def ours(points, traced):
-        g = function(traced)
+    def function(traced):
+        return lambda x: f(JAX, root(x) / unit, traced if is_traced else shape.tolist())
+
+    def of_points(derivatives):
+        """As a function of points, with NaN for the orders that it does not give."""
+        compiled = run(lambda xs, traced: derivatives(function(traced), xs))
+
+        def evaluate(xs):
+            with jax.enable_x64(dtype is np.float64):
+                found = np.asarray(compiled(xs * dtype(unit), shape.astype(dtype)), float)
+            found = np.pad(found, [(0, 0), (order - found.shape[1], 0)], constant_values=np.nan)
+            return found * unit ** np.arange(1, order + 1)
+
+        return evaluate
+
+    @of_points
+    def ours(g, xs):
         if mode == 2:
-            return by_sparse_tensors(g, order, points)
-        return jax.vmap(by_taylor_mode(g, order) if mode else along(prim.rewrite(g), order))(points)
+            return by_sparse_tensors(g, order, xs)
+        return jax.vmap(by_taylor_mode(g, order) if mode else along(prim.rewrite(g), order))(xs)
 
-    with jax.enable_x64(dtype is np.float64):
-        run = uncompiled if seed % 7 else jax.jit
-        plain = run(lambda xs, traced: jax.vmap(along(function(traced), order))(xs))
-        got = np.asarray(run(ours)(points, shape.astype(dtype)))
-        nearby = [(points * (1 + 37 * k * eps)).astype(dtype) for k in range(4)]
-        theirs = np.array([plain(xs, shape.astype(dtype)) for xs in nearby])[..., -got.shape[1] :]
+    plain = of_points(lambda g, xs: jax.vmap(along(g, order))(xs))
+    forwards = of_points(lambda g, xs: jax.vmap(along(g, order, forward=True))(xs))
+    got = ours(points)
+    theirs = np.array([plain((points * (1 + 37 * k * eps)).astype(dtype)) for k in range(4)])
     with np.errstate(all="ignore"):
         differs = ~(abs(got - theirs[0]) <= 100 * eps * abs(theirs[0])) & np.isfinite(theirs).all(0)
-    for at, column in np.argwhere(differs):
-        k = order - got.shape[1] + column + 1
-        exact, found = np.array(truth(f, shape, points[at], k)), theirs[:, at, column]
-        error = abs(found[0] - exact[k]) + np.ptp(found)  # JAX may be close by luck at one point
+    for at, k in np.argwhere(differs) + [0, 1]:
+        if mode == 2 and k < order:
+            continue
+        exact, found = np.array(truth(f, shape, points[at], k)), theirs[:, at, k - 1]
+        error = abs(found[0] - exact[k]) + np.ptp(found)
         # Rounding the point, or the terms of the chain rule, moves a derivative by this much.
         lengths = [min(radii[at], *shape[:, 1])] * k + [radii[at]]
         scale = max(abs(exact[1:]) * lengths ** (np.arange(1.0, k + 2) - k))
-        allowed = 20 * error + 200 * eps * scale + np.finfo(dtype).tiny ** 0.5
-        assert error > 0.01 * abs(exact[k]) or abs(got[at, column] - exact[k]) <= allowed, (
-            f"order {k} at r = {radii[at]}: {got[at, column]}, where JAX has {found[0]} and "
+        rounding = 200 * eps * scale + np.finfo(dtype).tiny ** 0.5
+        own = abs(got[at, k - 1] - exact[k])
+        if error > 0.01 * abs(exact[k]) or own <= 20 * error + rounding:
+            continue
+        if mode and not np.isfinite([own, forwards(points)[at, k - 1]]).any():
+            continue  # a tangent overflows, as it does in JAX's forward mode
+        # JAX may be close by luck, so compare the two's worst errors round the point.
+        moves = np.linspace(-0.03, 0.03, len(points)) * lengths[0] / radii[at]
+        around = (points[at] * (1 + moves[:, None])).astype(dtype)
+        exacts = [truth(f, shape, x, k)[k] for x in around]
+        errors = [abs(g(around)[:, k - 1] - exacts).max() for g in (ours, plain)]
+        assert np.max([own, errors[0]]) <= 20 * max(error, errors[1]) + rounding, (
+            f"order {k} at r = {radii[at]}: {got[at, k - 1]}, where JAX has {found[0]} and "
             f"mpmath {exact[k]}"
         )
 

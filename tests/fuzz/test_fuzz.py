@@ -5,7 +5,7 @@ import programs
 import pytest
 
 
-@pytest.mark.parametrize("seed", [*range(12), 364, 603, 624, 690])
+@pytest.mark.parametrize("seed", [*range(12), 364, 603, 624, 690, 842, 1210])
 def test_formulas(seed):
     formulas.check(seed)
 
@@ -19,3 +19,7 @@ def test_each_step_by_each_sparse_method(step):
 @pytest.mark.parametrize("seed", range(26))
 def test_programs(seed):
     programs.check(seed, tool=seed % 8, length=3, run=programs.uncompiled)
+
+
+def test_an_index_out_of_range_in_a_region():
+    programs.check(1340)
