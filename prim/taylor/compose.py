@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any
 
 import jax
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from prim.core.series import scaled
 from prim.graph.types import Value, Values
-from prim.graph.values import add_all
+from prim.graph.values import add_all, compact
 from prim.taylor.jet import Bundle, Jet, Space
 from prim.taylor.slots import Slots
 
@@ -46,8 +47,10 @@ def _substitute(
     return along, add_all([_dot(f, [top]), space.total(_dot(lifted, powers[-1]), slots)])
 
 
-def _step(space: Space, slots: Slots, f: Coefficients, along: Coefficients, top: Value) -> Value:
-    return _substitute(space, slots, f, _powers(along, space.order), top)
+def _slope(space: Space, f_prime: Coefficients, powers: list[Values]) -> Values:
+    """The series of f'(x(t)), from order 0."""
+    lifted = list(map(space.lift, f_prime))
+    return [lifted[0], *(_dot(lifted[1:], row) for row in powers[:-1])]
 
 
 def _integral(
@@ -63,19 +66,26 @@ def _step_jvp(space: Space, slots: Slots, primals: Value, tangents: Value) -> Va
     """A change dx(t) changes f(x(t)) by f'(x(t)) dx(t).
 
     That is one product of two series, where differentiating the powers of x would go through
-    every product that made them. The result comes from that series too, so XLA makes it only once.
+    every product that made them. The result comes from that series too.
+
+    f's coefficients change as well. If only x's value moves them, each changes by the next one,
+    so the backward pass makes one cotangent for them all.
     """
-    f, along, top = primals
-    df, d_along, d_top = (
-        [*map(_unless_zero, tangents[0])],
-        [*map(_unless_zero, tangents[1])],
-        _unless_zero(tangents[2]),
+    f, along, top, _ = primals
+    df, d_along, (d_top,), (dx, *d_parameters) = (
+        list(map(_unless_zero, ts)) for ts in (*tangents[:2], [tangents[2]], tangents[3])
     )
-    powers = _powers(along, space.order)
-    f_prime = [space.lift(scaled(c, m)) for m, c in enumerate(f, 1)]
-    z = [f_prime[0], *(_dot(f_prime[1:], row) for row in powers[:-1])]
+    f_prime = [scaled(c, m) for m, c in enumerate(f, 1)]
+    z = _slope(space, f_prime, _powers(along, space.order))
     out = _integral(space, slots, z, along, _dot(f, [top]))
-    moved, moved_top = _substitute(space, slots, df, powers, top)
+    # To make the powers again costs less than to store them for the backward pass.
+    powers = _powers(lax.optimization_barrier(along), space.order)
+    z = _slope(space, f_prime, powers)
+    if len(f) > space.order and not compact(d_parameters):
+        moved, moved_top = _substitute(space, slots, f_prime[1:], powers, top)
+        moved, moved_top = [_dot([c], [space.lift(dx)]) for c in moved], _dot([moved_top], [dx])
+    else:
+        moved, moved_top = _substitute(space, slots, df, powers, top)
     moved = [add_all([c, _dot(z[k::-1], d_along)]) for k, c in enumerate(moved)]
     if space.collapsed:
         crossed = space.total(_dot(z[:0:-1], d_along), slots)
@@ -96,11 +106,21 @@ def _unless_zero(tangent: Value) -> Value:
     return None if type(tangent) is SymbolicZero else tangent
 
 
-def compose(space: Space, value: Value, f: Coefficients, x: Jet) -> Jet:
-    """The jet of a function whose value and Taylor coefficients at x's value are given."""
-    step: Any = partial(_step, space, x.slots)
-    if space.order > 2 and not isinstance(space.weights, jax.core.Tracer):
-        step = jax.custom_jvp(lambda *args: _step(space, x.slots, *args))
+def has_own_jvp(space: Space) -> bool:
+    """Whether the step is differentiated by `_step_jvp`, which gains from one more coefficient."""
+    return space.order > 2 and not isinstance(space.weights, jax.core.Tracer)
+
+
+def compose(space: Space, value: Value, f: Coefficients, x: Jet, parameters: Values) -> Jet:
+    """The jet of a function whose value and Taylor coefficients at x's value are given.
+
+    `parameters` are the arrays, beside that value, on which the coefficients depend.
+    """
+    step: Any = lambda f, along, top, _: _substitute(
+        space, x.slots, f, _powers(along, space.order), top
+    )
+    if has_own_jvp(space):
+        step = jax.custom_jvp(step)
         step.defjvp(partial(_step_jvp, space, x.slots), symbolic_zeros=True)
-    along, top = step(list(f), list(x.along), x.top)
+    along, top = step(list(f), list(x.along), x.top, [x.value, *parameters])
     return Jet(value, tuple(along), top, x.slots)

@@ -25,7 +25,7 @@ from prim.graph.values import add_all
 from prim.taylor import slots
 from prim.taylor.alignment import aligned
 from prim.taylor.carrier import Jets
-from prim.taylor.compose import compose
+from prim.taylor.compose import compose, has_own_jvp
 from prim.taylor.distribute import distributed
 from prim.taylor.jet import Jet, Space, jet_or_array, value_of
 from prim.taylor.products import sparse_product
@@ -45,6 +45,8 @@ class Chain:
 
     base: Jet
     series: Series
+    order: int  # to which the series is known
+    parameters: dict[int, Value]  # the other arrays that it depends on, by id
     jet: Jet | None = None
 
 
@@ -96,6 +98,10 @@ class NoSeries(Exception):
         self.eqn = eqn
 
 
+def _is_foreign(eqn: Eqn) -> bool:
+    return form_of(eqn) is Form.CUSTOM or calculus_of(eqn) is Calculus.UNKNOWN
+
+
 def _value(x: Value) -> Value:
     return x.series[0] if isinstance(x, Chain) else value_of(x)
 
@@ -128,8 +134,7 @@ class _Scope:
             with scope_for_derivatives(eqn):
                 return self._chained(eqn, xs) or self._on_jets(eqn, list(map(self.jet, xs)))
         except Exception as error:
-            is_foreign = form_of(eqn) is Form.CUSTOM or calculus_of(eqn) is Calculus.UNKNOWN
-            if is_foreign and not isinstance(error, MemoryError):
+            if _is_foreign(eqn) and not isinstance(error, MemoryError):
                 raise NoSeries(eqn) from error
             raise
 
@@ -153,8 +158,8 @@ class _Scope:
             if x.series.degree == 1 and x.series[1] is self.seeds[x.base][1]:
                 x.jet = replace(x.base, value=x.series[0])
             else:
-                f = [x.series[k] for k in range(1, self.space.order + 1)]
-                x.jet = compose(self.space, x.series[0], f, x.base)
+                f = [x.series[k] for k in range(1, x.order + 1)]
+                x.jet = compose(self.space, x.series[0], f, x.base, list(x.parameters.values()))
         return x.jet
 
     def _series(self, x: Value) -> Series:
@@ -180,9 +185,19 @@ class _Scope:
         series = list(map(self._series, xs))
         if self._depends_on_units(eqn, series):
             return None
+        chains = [x for x in xs if isinstance(x, Chain)]
+        spare = has_own_jvp(self.space) and not _is_foreign(eqn)  # a user's rule may have no more
+        order = min([self.space.order + spare, *(x.order for x in chains)])
         node = self.line.node(eqn, series)
-        node.extend(self.space.order)
-        return [Chain(base, y) if y.degree else y[0] for y in node.ys]
+        node.extend(order)
+        parameters = {id(x): x for x in xs if not isinstance(x, (Jet, Chain))}
+        for chain in chains:
+            parameters |= chain.parameters
+        ys = [Chain(base, y, order, parameters) if y.degree else y[0] for y in node.ys]
+        is_bias = eqn.primitive in (lax.add_p, lax.sub_p) and not chains
+        if spare and is_bias and any(isinstance(x, jax.core.Tracer) for x in xs):
+            return list(map(self.jet, ys))  # a new base, so the bias is no parameter of its chains
+        return ys
 
     def _depends_on_units(self, eqn: Eqn, series: list[Series]) -> bool:
         """The base may be very large or small, as an area in square metres is. A function that

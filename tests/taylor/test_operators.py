@@ -148,6 +148,31 @@ def test_gradients_when_only_some_coefficients_move(f):
         close(*(jax.jit(jax.grad(g, argument))(0.7, K[:2]) for g in (ours, nested)))
 
 
+@pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.softplus])
+def test_gradients_in_a_bias_and_in_an_activations_own_parameter(activation):
+    def loss(nth, weight, bias, shape):
+        layer = lambda h: activation(jnp.sin(h * weight + bias) + shape)
+        return nth(lambda x: layer(layer(x * K[:2])).sum())(0.3)
+
+    ours, nested = (lambda f: prim.derivative(f, 3)), (lambda f: repeat(jax.grad, f, 3))
+    args = K[:2], K[1:3], K[2:4]
+    expected = jax.jit(jax.grad(lambda *a: loss(nested, *a), (0, 1, 2)))(*args)
+    close(jax.jit(jax.grad(lambda b: loss(ours, args[0], b, args[2])))(args[1]), expected[1])
+    close(jax.jit(jax.grad(lambda *a: loss(ours, *a), (0, 1, 2)))(*args), expected)
+
+
+def test_the_gradient_in_a_constant_of_the_traced_operator():
+    shape = jnp.asarray(K[:2])
+
+    def gradient(nth):
+        traced = jax.make_jaxpr(nth(lambda x: jnp.tanh(jnp.sin(x * K[2:4]) + shape).sum()))(0.3)
+        (at,) = [i for i, c in enumerate(traced.consts) if np.array_equal(c, shape)]
+        run = lambda consts: jax.core.eval_jaxpr(traced.jaxpr, consts, 0.3)[0]
+        return jax.jit(jax.grad(run, allow_int=True))(list(traced.consts))[at]
+
+    close(gradient(lambda f: prim.derivative(f, 3)), gradient(lambda f: repeat(jax.grad, f, 3)))
+
+
 @pytest.mark.parametrize("size", [2, 6, 9])  # directions apart, stacked, and in slots
 @pytest.mark.parametrize(
     "f, expected",
