@@ -11,7 +11,7 @@ from jax import lax
 
 from prim.core.errors import describe
 from prim.core.recompute import Recomputed
-from prim.graph import autodiff, compat, jaxprs
+from prim.graph import autodiff, compat, jaxprs, walker
 from prim.graph.bodies import CONTROL, bodies_of, form_of
 from prim.graph.calls import call_of
 from prim.graph.dataflow import among, dependents
@@ -24,6 +24,7 @@ from prim.taylor.contractions import in_chunks
 # figure is a guess, which no measurement backs.
 _BUDGET = {"cpu": 13 * 2**20}
 _ACCELERATOR_BUDGET = 2**30
+_PARALLEL = 2**19  # on a CPU, elementwise work on arrays of about this many bytes gains from cores
 
 
 def require_tile(tile: Any) -> None:
@@ -42,11 +43,14 @@ def tile_size(tile: int | str, jaxpr: Jaxpr, size: int, batched: Mask | None = N
         return int(tile)
     if not isinstance(size, int):
         return size
-    each = bytes_per_example(jaxpr, batched)
+    each = max(bytes_per_example(jaxpr, batched), 1)
     shared = _bytes([*jaxpr.constvars, *(v for v, b in zip(jaxpr.invars, batched or ()) if not b)])
+    examples = _BUDGET.get(jax.default_backend(), _ACCELERATOR_BUDGET) / each
+    parallel = _PARALLEL / max([1, *map(_largest_product, _varying(jaxpr, batched))])
+    if jax.default_backend() == "cpu" and parallel < 2.5 * examples:
+        examples = max(parallel, examples / 4)  # it is within reach, and more only takes memory
     # Each tile reads what is shared and writes its gradient, so it should do more work than that.
-    budget = max(_BUDGET.get(jax.default_backend(), _ACCELERATOR_BUDGET), 8 * shared)
-    return 2 ** max(0, round(math.log2(budget / max(each, 1))))
+    return 2 ** round(math.log2(max(1, examples, 8 * shared / each)))
 
 
 def _bytes(variables: Iterable[Var]) -> int:
@@ -54,19 +58,32 @@ def _bytes(variables: Iterable[Var]) -> int:
     return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in arrays)
 
 
-def bytes_per_example(jaxpr: Jaxpr, batched: Mask | None = None) -> float:
+def _varying(jaxpr: Jaxpr, batched: Mask | None) -> list[Eqn]:
     varying = dependents(jaxpr, batched or (True,) * len(jaxpr.invars))
-    return sum(_stored(eqn) for eqn in jaxpr.eqns if any(among(eqn.invars, varying)))
+    return [eqn for eqn in jaxpr.eqns if any(among(eqn.invars, varying))]
+
+
+def bytes_per_example(jaxpr: Jaxpr, batched: Mask | None = None) -> float:
+    return sum(map(_stored, _varying(jaxpr, batched)))
+
+
+def _is_product(eqn: Eqn) -> bool:
+    row = primitive_traits(eqn)
+    return row.calculus is Calculus.BILINEAR and row.layout is not Layout.ENTRYWISE
+
+
+def _largest_product(eqn: Eqn) -> int:
+    inner = (e for body in bodies_of(eqn) for e in walker.equations(body))
+    return max((_bytes(e.outvars) for e in (eqn, *inner) if _is_product(e)), default=0)
 
 
 def _stored(eqn: Eqn) -> float:
     """A product's result is stored, and so is its cotangent. Most other results are fused away."""
-    form, row, call = form_of(eqn), primitive_traits(eqn), call_of(eqn)
+    form, call = form_of(eqn), call_of(eqn)
     if form in CONTROL or (call and call.kind != "elementwise"):
         steps = eqn.params.get("length", 1)
         return steps * sum(_stored(inner) for body in bodies_of(eqn) for inner in body.eqns)
-    is_product = row.calculus is Calculus.BILINEAR and row.layout is not Layout.ENTRYWISE
-    return _bytes(eqn.outvars) * (2 if is_product else 1 / 6)
+    return _bytes(eqn.outvars) * (2 if _is_product(eqn) else 1 / 8)
 
 
 class Tiling:
