@@ -63,4 +63,6 @@ def test_right_at_every_scale_where_jax_is(name):
 def test_the_laplacian_of_a_gaussian_in_metres(width):
     with jax.enable_x64(False):
         found = prim.laplacian(lambda x: jnp.exp(-(x @ x) / width**2))(jnp.full(3, width))
-    np.testing.assert_allclose(found, 6 * np.exp(-3) / width**2, rtol=1e-5)
+        of_width = prim.laplacian(lambda x, scale: jnp.exp(-((x @ x) * scale)))
+        passed = jax.jit(lambda x: of_width(x, width**-2))(jnp.full(3, width))
+    np.testing.assert_allclose([found, passed], 6 * np.exp(-3) / width**2, rtol=1e-5)

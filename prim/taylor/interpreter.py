@@ -102,6 +102,10 @@ def _is_foreign(eqn: Eqn) -> bool:
     return form_of(eqn) is Form.CUSTOM or calculus_of(eqn) is Calculus.UNKNOWN
 
 
+def _is_modest(c: Value) -> bool:
+    return c is not None and (abs(np.frexp(abs(c))[1]) <= _MODEST).all()
+
+
 def _value(x: Value) -> Value:
     return x.series[0] if isinstance(x, Chain) else value_of(x)
 
@@ -208,10 +212,17 @@ class _Scope:
         if eqn.primitive is lax.div_p and is_polynomial[1]:
             return True
         factors = [self.constants.folded(v) for v, x in zip(eqn.invars, series) if not x.degree]
-        is_modest = lambda c: c is not None and (abs(np.frexp(abs(c))[1]) <= _MODEST).all()
-        return any(is_polynomial) and not all(map(is_modest, factors))
+        return any(is_polynomial) and not all(map(_is_modest, factors))
+
+    def _opaque(self, atom: Value, x: Value) -> Value:
+        """XLA turns (a * c) * (b * c) into a * b * c ** 2 if it can read c, which may overflow."""
+        if isinstance(x, Jet) or _is_modest(c := self.constants.folded(atom)):
+            return x
+        return x if c is None and jnp.size(x) != 1 else lax.optimization_barrier(x)
 
     def _on_jets(self, eqn: Eqn, xs: Values) -> Values:
+        if eqn.primitive in (lax.mul_p, lax.div_p):
+            xs = list(map(self._opaque, eqn.invars, xs))
         if eqn.primitive is lax.dot_general_p and self.space.is_stacked:
             linear = lambda xs: self._slot_by_slot(eqn, xs)[0]
             if (found := sparse_product(self.space, eqn, xs, linear)) is not None:
