@@ -43,10 +43,11 @@ def tile_size(tile: int | str, jaxpr: Jaxpr, size: int, batched: Mask | None = N
         return int(tile)
     if not isinstance(size, int):
         return size
-    each = max(bytes_per_example(jaxpr, batched), 1)
+    varying = _varying(jaxpr, batched)
+    each = max(sum(map(_stored, varying)), 1)
     shared = _bytes([*jaxpr.constvars, *(v for v, b in zip(jaxpr.invars, batched or ()) if not b)])
     examples = _BUDGET.get(jax.default_backend(), _ACCELERATOR_BUDGET) / each
-    parallel = _PARALLEL / max([1, *map(_largest_product, _varying(jaxpr, batched))])
+    parallel = _PARALLEL / max([1, *map(_largest_product, varying)])
     if jax.default_backend() == "cpu" and parallel < 2.5 * examples:
         examples = max(parallel, examples / 4)  # it is within reach, and more only takes memory
     # Each tile reads what is shared and writes its gradient, so it should do more work than that.
@@ -63,8 +64,8 @@ def _varying(jaxpr: Jaxpr, batched: Mask | None) -> list[Eqn]:
     return [eqn for eqn in jaxpr.eqns if any(among(eqn.invars, varying))]
 
 
-def bytes_per_example(jaxpr: Jaxpr, batched: Mask | None = None) -> float:
-    return sum(map(_stored, _varying(jaxpr, batched)))
+def bytes_per_example(jaxpr: Jaxpr) -> float:
+    return sum(map(_stored, _varying(jaxpr, None)))
 
 
 def _is_product(eqn: Eqn) -> bool:
