@@ -12,20 +12,21 @@ import runpy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import ase
-import ase.io
 import jax
 import numpy as np
+import spglib
 from ase.build import bulk
 from ase.cell import Cell
+from ase.geometry import minkowski_reduce
+from ase.neighborlist import neighbor_list
 from matplotlib.figure import Figure
 from phonopy import Phonopy
 from phonopy.file_IO import write_FORCE_CONSTANTS
 from phonopy.structure.atoms import PhonopyAtoms
-from phonopy.structure.cells import guess_primitive_matrix
 from potentials import Energy, Potential, default_for
+from structures import read_structures
 from tqdm import tqdm
 
 import prim
@@ -35,20 +36,24 @@ AT_ONCE = 16  # atoms of the primitive cell
 
 
 def read_crystal(path: Path) -> ase.Atoms:
-    try:
-        atoms = ase.io.read(path, index=-1, do_not_split_by_at_sign=True)
-    except Exception as error:
+    """The file's last frame. phonopy repeats every direction, so an open one gets a vacuum."""
+    atoms = (read_structures(path, slice(-1, None)) or [ase.Atoms()])[0]
+    periodic = atoms.cell[atoms.pbc]
+    if not len(atoms) or not len(periodic) or np.linalg.matrix_rank(periodic) < len(periodic):
         raise SystemExit(
-            f"ASE cannot read {path}: {error!r}. It needs a name that shows the format, such as "
-            "POSCAR or NaCl.cif, and a CIF must be saved without a byte-order mark."
-        ) from None
-    if not isinstance(atoms, ase.Atoms) or not len(atoms) or atoms.cell.rank < 3:
-        raise SystemExit(
-            f"{path} has no atoms in a cell. Give a crystal, as a CIF or a POSCAR does."
+            f"{path} has no atoms in a cell that repeats, and a molecule has no bands. Give a "
+            'crystal, a slab or a wire: a CIF, a POSCAR, or extxyz with Lattice and pbc="T T T".'
         )
-    for site in atoms.info.get("occupancy", {}).values():
-        if len(site) > 1 or min(site.values()) < 0.999:
-            raise SystemExit(f"{path} has a site with occupancies {site}. Give an ordered crystal.")
+    atoms.cell[~atoms.pbc] = 0
+    atoms.cell = atoms.cell.complete()
+    atoms.center(WIDTH, np.flatnonzero(~atoms.pbc))
+    name = lambda i: f"{i + 1} {atoms.symbols[i]}"
+    for i in np.flatnonzero(~(atoms.get_masses() > 0)):
+        raise SystemExit(f"{path}: site {name(i)} has the mass {atoms[i].mass}. Give one above 0.")
+    for i, j in zip(*neighbor_list("ij", atoms, 0.4)):
+        raise SystemExit(
+            f"{path}: sites {name(i)} and {name(j)} overlap. Give an ordered crystal, in Å."
+        )
     return atoms
 
 
@@ -74,12 +79,33 @@ def energy_of(potential: Potential, atoms: ase.Atoms) -> Energy:
 
 
 def to_phonopy(atoms: ase.Atoms) -> PhonopyAtoms:
-    places = atoms.get_scaled_positions()
-    return PhonopyAtoms(symbols=list(atoms.symbols), cell=atoms.cell.array, scaled_positions=places)
+    moments = atoms.get_initial_magnetic_moments()
+    return PhonopyAtoms(
+        symbols=list(atoms.symbols),
+        cell=atoms.cell.array,
+        scaled_positions=atoms.get_scaled_positions(),
+        masses=atoms.get_masses(),
+        magnetic_moments=moments if moments.any() else None,
+    )
 
 
-def to_ase(atoms: Any) -> ase.Atoms:
-    return ase.Atoms(numbers=atoms.numbers, positions=atoms.positions, cell=atoms.cell, pbc=True)
+def to_ase(atoms: PhonopyAtoms, pbc: np.ndarray | bool = True) -> ase.Atoms:
+    given = dict(masses=atoms.masses, magmoms=atoms.magnetic_moments, cell=atoms.cell, pbc=pbc)
+    return ase.Atoms(numbers=atoms.numbers, positions=atoms.positions, **given)
+
+
+def primitive_matrix(atoms: ase.Atoms) -> np.ndarray:
+    """The least cell that repeats elements, masses and moments, as columns in the given cell's."""
+    traits = np.c_[atoms.numbers, atoms.get_masses(), atoms.get_initial_magnetic_moments()]
+    kinds = np.unique(traits, axis=0, return_inverse=True)[1].ravel()
+    cell = atoms.cell.array, atoms.get_scaled_positions(), kinds
+    vectors = spglib.standardize_cell(cell, to_primitive=True, no_idealize=True)[0]
+    if not atoms.pbc.all():  # an open direction is normal to the rest, so reducing sets it apart
+        vectors = minkowski_reduce(vectors)[0]
+    found, rows = atoms.cell.scaled_positions(vectors), np.eye(3)
+    rows[atoms.pbc] = found[(abs(found[:, ~atoms.pbc]) < 0.5).all(1)]
+    rows[np.argmax(atoms.pbc)] *= np.sign(np.linalg.det(rows))  # phonopy needs the same hand
+    return rows.T
 
 
 def force_constants(energy: Energy, positions: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -92,9 +118,12 @@ def force_constants(energy: Energy, positions: np.ndarray, rows: np.ndarray) -> 
     return np.ascontiguousarray(np.concatenate(found).transpose(0, 2, 1, 3))
 
 
-def plot_bands(phonon: Phonopy, title: str, file: Path) -> np.ndarray:
-    path = Cell(phonon.primitive.cell).bandpath(npoints=400)
-    phonon.run_qpoints(path.kpts)
+def plot_bands(phonon: Phonopy, pbc: np.ndarray, title: str, file: Path) -> np.ndarray:
+    # ASE wants the periodic vectors first, and along the first axes. Their lengths and angles stay.
+    vectors = phonon.primitive.cell[pbc]
+    upright = np.pad(np.linalg.cholesky(vectors @ vectors.T), (0, 3 - len(vectors)))
+    path = Cell(upright).bandpath(npoints=400)
+    phonon.run_qpoints(path.kpts[:, : len(vectors)] @ np.eye(3)[pbc])
     frequencies, (along, corners, names) = phonon.qpoints.frequencies, path.get_linear_kpoint_axis()
     figure = Figure(figsize=(7, 4), layout="constrained")
     panel, jumps = figure.subplots(), np.flatnonzero(np.diff(along) == 0) + 1
@@ -134,12 +163,16 @@ def main(argv: Sequence[str] | None = None) -> Phonopy:
         read_crystal(options.structure) if options.structure else bulk("Si", a=5.431, cubic=True)
     )
     potential = read_potential(options.potential) if options.potential else default_for(atoms)
-    repeats = options.supercell or np.ceil(WIDTH * atoms.cell.reciprocal().lengths()).astype(int)
-    cell = to_phonopy(atoms)
-    phonon = Phonopy(cell, np.diag(repeats), primitive_matrix=guess_primitive_matrix(cell))
-    supercell, rows = to_ase(phonon.supercell), phonon.primitive.p2s_map
+    wide = np.where(atoms.pbc, np.ceil(WIDTH * atoms.cell.reciprocal().lengths()), 1)
+    repeats = np.array(options.supercell or wide, int)
+    if (repeats[~atoms.pbc] > 1).any():
+        parser.error(f"--supercell must be 1 where the file is not periodic: pbc is {atoms.pbc}.")
+    phonon = Phonopy(to_phonopy(atoms), np.diag(repeats), primitive_matrix=primitive_matrix(atoms))
+    supercell, rows = to_ase(phonon.supercell, atoms.pbc), phonon.primitive.p2s_map
     title = f"{atoms.get_chemical_formula('metal', empirical=True)}, by {potential.__name__}"
     print(f"{title}: {len(rows)} rows for a supercell of {len(supercell)} atoms")
+    masses = sorted(set(zip(atoms.symbols, atoms.get_masses().round(3))))
+    print("Masses:", ", ".join(f"{symbol} {mass:g}" for symbol, mass in masses))
     if not options.potential:
         print(" ".join((potential.__doc__ or "").split()), "For your own, see --help.")
     constants = force_constants(energy_of(potential, supercell), supercell.positions, rows)
@@ -151,7 +184,7 @@ def main(argv: Sequence[str] | None = None) -> Phonopy:
     options.out.mkdir(parents=True, exist_ok=True)
     write_FORCE_CONSTANTS(constants, options.out / "FORCE_CONSTANTS", p2s_map=rows)
     phonon.save(options.out / "phonopy.yaml", settings={"force_constants": True})
-    frequencies = plot_bands(phonon, title, options.out / "bands.png")
+    frequencies = plot_bands(phonon, atoms.pbc, title, options.out / "bands.png")
     print(f"Frequencies from {frequencies.min():z.2f} to {frequencies.max():.2f} THz")
     if frequencies.min() < -0.05:
         print(

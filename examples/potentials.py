@@ -2,7 +2,6 @@
 function of their positions in Å. The neighbour list is that of the atoms as they are given."""
 
 from collections.abc import Callable
-from typing import Any
 
 import ase
 import jax
@@ -19,7 +18,9 @@ Potential = Callable[[ase.Atoms], Energy]
 METALS = {"Al", "Cu", "Ag", "Au", "Ni", "Pd", "Pt"}
 
 
-def bonds_of(atoms: ase.Atoms, cutoff: Any) -> tuple[np.ndarray, np.ndarray, Energy]:
+def bonds_of(
+    atoms: ase.Atoms, cutoff: float | list[float]
+) -> tuple[np.ndarray, np.ndarray, Energy]:
     """The two atoms of each bond, in both directions, and the function that gives its vector."""
     i, j, images = neighbor_list("ijS", atoms, cutoff)
     offsets = images @ atoms.cell.array
@@ -80,10 +81,12 @@ def springs(atoms: ase.Atoms) -> Energy:
 
 def default_for(atoms: ase.Atoms) -> Potential:
     elements = set(atoms.symbols)
-    return (
-        stillinger_weber
-        if elements == {"Si"}
-        else effective_medium
-        if elements <= METALS
-        else springs
+    if elements == {"Si"}:
+        return stillinger_weber
+    if elements <= METALS:
+        return effective_medium
+    raise SystemExit(
+        f"There is no built-in potential for {atoms.get_chemical_formula('metal', empirical=True)}"
+        f", only for Si and for alloys of {', '.join(sorted(METALS))}. Give yours with "
+        "--potential FILE.py:NAME, as --help describes."
     )
