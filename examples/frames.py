@@ -2,33 +2,37 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import ase
-import ase.io
 import jax
 import numpy as np
 from ase.calculators.emt import EMT
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.cluster import Icosahedron
 from ase.neighborlist import neighbor_list
+from structures import read_structures
 
 CUTOFF = 5.0  # Å
+FREE_ENERGY, ENERGY = ("free_energy", "ref_free_energy"), ("energy", "ref_energy")
+FORCES = ("forces", "ref_forces", "force")
+
+Array = np.ndarray | jax.Array
 
 
 class Graphs(NamedTuple):
     """Frames side by side as one graph. An index out of range marks a padding atom or edge."""
 
-    positions: Any  # (atoms, 3)
-    species: Any  # (atoms,)
-    frame: Any  # (atoms,)
-    senders: Any  # (edges,)
-    receivers: Any  # (edges,)
-    shifts: Any  # (edges, 3): from the sender to its periodic image
-    energies: Any  # (frames,)
-    forces: Any  # (atoms, 3)
-    sizes: Any  # (frames,): the number of atoms
-    components: Any  # (): how many force components this graph counts as, in a mean over several
+    positions: Array  # (atoms, 3)
+    species: Array  # (atoms,)
+    frame: Array  # (atoms,)
+    senders: Array  # (edges,)
+    receivers: Array  # (edges,)
+    shifts: Array  # (edges, 3): from the sender to its periodic image
+    energies: Array  # (frames,)
+    forces: Array  # (atoms, 3)
+    sizes: Array  # (frames,): the number of atoms
+    components: Array  # (): how many force components this graph counts as, in a mean over several
 
 
 def copper_frames(count: int, seed: int = 0) -> list[ase.Atoms]:
@@ -45,39 +49,48 @@ def copper_frames(count: int, seed: int = 0) -> list[ase.Atoms]:
 
 
 def read_frames(path: Path) -> list[ase.Atoms]:
-    try:
-        frames = ase.io.read(path, index=":", do_not_split_by_at_sign=True)
-    except Exception as error:
-        raise SystemExit(f"ASE cannot read {path}: {type(error).__name__}: {error}") from None
+    frames = read_structures(path)
     if len(frames) < 2:
         raise SystemExit(
             f"{path} has {len(frames)} frame(s). Give 2 or more, so that one is held out."
         )
-    return list(frames)
+    return frames
 
 
-def labels_of(atoms: ase.Atoms, number: int) -> tuple[float, np.ndarray]:
-    """A frame's energy and forces, from its calculator or from a field with a usual name."""
-    fields = {**atoms.info, **atoms.arrays, **getattr(atoms.calc, "results", {})}
-    fields = {name.lower(): value for name, value in fields.items()}
-    found = []
-    for names in (("energy", "ref_energy", "free_energy"), ("forces", "ref_forces", "force")):
-        value = next((fields[name] for name in names if name in fields), None)
-        if value is None or not np.isfinite(np.asarray(value, float)).all():
+def labels_of(frames: Sequence[ase.Atoms]) -> list[tuple[float, np.ndarray]]:
+    """Each frame's energy and forces, from its calculator or from a field with a usual name.
+
+    With smeared occupations, the forces are the slopes of the free energy and not of `energy`. The
+    two differ, so all frames use the same one.
+    """
+    merged = [{**a.info, **a.arrays, **getattr(a.calc, "results", {})} for a in frames]
+    fields = [{name.lower(): value for name, value in each.items()} for each in merged]
+
+    def label(number: int, names: Sequence[str], shape: tuple[int, ...]) -> np.ndarray:
+        value = np.asarray(next((fields[number][n] for n in names if n in fields[number]), None))
+        if value.dtype.kind not in "iuf" or value.shape != shape or not np.isfinite(value).all():
             raise SystemExit(
-                f"Frame {number} has no finite {names[0]} under any of the names "
-                f"{', '.join(names)}. "
-                f"Its fields are: {', '.join(fields)}."
+                f"Frame {number} has no finite {names[0]} of shape {shape} under any of the names "
+                f"{', '.join(names)}. Its fields are: {', '.join(fields[number])}. Give every "
+                "frame the same labels."
             )
-        found.append(value)
-    return float(found[0]), np.asarray(found[1], float)
+        return value.astype(float)
+
+    is_free = [not each.keys().isdisjoint(FREE_ENERGY) for each in fields]
+    if any(is_free) and not all(is_free):
+        print(f"Frame {is_free.index(False)} has no free_energy, so all frames use their energy.")
+    energy = FREE_ENERGY if all(is_free) else ENERGY
+    return [
+        (float(label(i, energy, ())), label(i, FORCES, atoms.positions.shape))
+        for i, atoms in enumerate(frames)
+    ]
 
 
 class Dataset:
     """Frames as graphs. Labels are scaled to unit forces, less each element's mean energy."""
 
     def __init__(self, frames: Sequence[ase.Atoms], held_out: float = 0.2, seed: int = 0) -> None:
-        self.frames, labels = frames, [labels_of(atoms, i) for i, atoms in enumerate(frames)]
+        self.frames, labels = frames, labels_of(frames)
         order = np.random.default_rng(seed).permutation(len(frames))
         self.test, self.train = np.split(order, [max(1, round(held_out * len(frames)))])
         self.elements = np.unique(np.concatenate([atoms.numbers for atoms in frames]))

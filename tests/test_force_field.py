@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from ase.build import bulk
 from ase.calculators.emt import EMT
-from frames import Dataset, read_frames
+from frames import Dataset, labels_of, read_frames
 
 
 def test_training_lowers_the_held_out_force_error_fivefold():
@@ -38,6 +38,24 @@ def test_a_file_of_mixed_frames_is_padded_without_effect(tmp_path):
     np.testing.assert_allclose(padded[0][1], alone[0][0], rtol=1e-4)
     np.testing.assert_allclose(padded[1][8:10], alone[1], rtol=1e-3, atol=1e-5)
     assert not padded[1][10:].any()
+
+
+@pytest.mark.parametrize("lacking, expected", [((), [-1, -2, -3]), ((1,), [1, 2, 3])])
+def test_the_free_energy_is_taken_if_every_frame_has_it(tmp_path, capsys, lacking, expected):
+    header = "Properties=species:S:1:pos:R:3:forces:R:3"
+    free = ["" if i in lacking else f"free_energy={-1 - i}" for i in range(3)]
+    text = "".join(f"1\n{header} energy={1 + i} {free[i]}\nD 0 0 0 0 0 {i}\n" for i in range(3))
+    (tmp_path / "a.xyz").write_text(text, encoding="utf-8-sig")
+    labels = labels_of(read_frames(tmp_path / "a.xyz"))
+    assert [(energy, forces[0, 2]) for energy, forces in labels] == list(zip(expected, range(3)))
+    assert ("Frame 1 has no free_energy" in capsys.readouterr().out) == bool(lacking)
+
+
+def test_two_kinds_of_energy_are_not_mixed():
+    labels = dict(energy=1.0), dict(free_energy=1.0)
+    frames = [ase.Atoms("H", info=each | {"forces": np.zeros((1, 3))}) for each in labels]
+    with pytest.raises(SystemExit, match="Frame 1 has no finite energy"):
+        labels_of(frames)
 
 
 def test_a_file_without_labels_is_refused(tmp_path):
