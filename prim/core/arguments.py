@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from prim.core.errors import describe
+from prim.core.float64 import keeps_its_digits
 from prim.core.templates import is_dynamic
-from prim.graph import folding, tracing
+from prim.graph import tracing
 from prim.graph.dataflow import is_inexact
 from prim.graph.types import Array, Mask, Value, Values
 from prim.graph.values import merge, selected
@@ -137,7 +138,7 @@ class Point:
                 if traced is last:
                     raise
             else:
-                if folding.keeps_its_digits(self.jaxpr, self.operands):
+                if keeps_its_digits(self.jaxpr, self.operands):
                     break
         self.outs = self.jaxpr.out_avals[: self._out_tree.num_leaves]
 

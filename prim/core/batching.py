@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import primitives, unmapped_aval
 from jax.interpreters import batching
@@ -169,19 +170,20 @@ def _run(way: Callable[..., Values], eqn: Eqn, axis: Axis, active: Mask, *xs: An
 
 def _way_to_total(eqn: Eqn, active: Mask, zero: Mask) -> tuple[Any, Mask]:
     """How to total an equation's results, and which operands that takes as totals themselves."""
-    primitive, none = eqn.primitive, (False,) * len(active)
+    primitive, none, atoms = eqn.primitive, (False,) * len(active), (*eqn.invars, *eqn.outvars)
     if primitive in (lax.add_p, primitives.add_jaxvals_p, lax.sub_p):
         return _on_totals, (True, True)
     if is_linear(eqn, active, zero):
         return _on_totals, active
     if call_of(eqn):
         return _call, none
-    if primitive is lax.dot_general_p:
+    if primitive is lax.dot_general_p and all(active):
         return _contract, none
     if primitive is lax.scatter_add_p and active[1]:
         return _scatter_all, (not zero[0], False, False)
     is_placement = primitive is lax.dynamic_update_slice_p and zero[0] and active[1]
-    if is_placement or primitive is lax.conv_general_dilated_p:
+    is_convolution = primitive is lax.conv_general_dilated_p and all(active)
+    if is_placement or (is_convolution and len({a.aval.dtype for a in atoms}) == 1):
         return _transposed_twice, none
     return _each_then_sum, none
 
@@ -253,7 +255,9 @@ def _sum(x: Any) -> Any:
 
 
 def _times(x: Any, count: Any) -> Any:
-    return lax.mul(x, jnp.asarray(count).astype(jax.typeof(x).dtype))
+    dtype = jax.typeof(x).dtype
+    wide = np.promote_types(dtype, np.float32)  # the count may not fit 16 bits
+    return lax.mul(jnp.astype(x, wide), jnp.asarray(count).astype(wide)).astype(dtype)
 
 
 def _batch(axis_data: Any, xs: Values, dims: Sequence[int | None], *, call: BoundCall) -> Any:

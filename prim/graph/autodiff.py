@@ -1,9 +1,10 @@
 """`jax.jvp` and `jax.vjp` for functions of flat values, with None for a zero."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import primitives
 from jax.interpreters import ad
 
@@ -34,7 +35,7 @@ def tangent_avals(avals: Sequence[Aval], mask: Mask) -> Values:
     return [aval.to_tangent_aval() if keep else None for aval, keep in zip(avals, mask)]
 
 
-def _of_live(f: Flat, xs: Sequence[Value], live: Mask) -> Flat:
+def of_live(f: Flat, xs: Sequence[Value], live: Mask) -> Flat:
     """f as a function of its live operands alone."""
     return lambda *some: f(*merge(some, live, xs))
 
@@ -42,16 +43,29 @@ def _of_live(f: Flat, xs: Sequence[Value], live: Mask) -> Flat:
 def push_forward(f: Flat, xs: Sequence[Value], tangents: Sequence[Value]) -> tuple[Values, Values]:
     """f's results and their tangents."""
     live = present(tangents)
-    outs, moved = jax.jvp(_of_live(f, xs, live), selected(xs, live), compact(tangents))
+    outs, moved = jax.jvp(of_live(f, xs, live), selected(xs, live), compact(tangents))
     smooth = [out is not None and is_inexact(jax.typeof(out)) for out in outs]
     return list(outs), masked(moved, smooth)
 
 
 def pull_back(f: Flat, xs: Sequence[Value], live: Mask, cotangents: Sequence[Value]) -> Values:
     """The cotangents of f's live operands."""
-    partial, seeded = _of_live(f, xs, live), present(cotangents)
+    partial, seeded = of_live(f, xs, live), present(cotangents)
     _, pullback = jax.vjp(lambda *some: selected(partial(*some), seeded), *selected(xs, live))
     return spread(pullback(compact(cotangents)), live)
+
+
+def with_jvp(function: Flat, rule: Callable[[Values, Values], Sequence[Sequence[Value]]]) -> Flat:
+    """With `rule(operands, tangents)` for its results and their tangents. None is a zero."""
+    f = jax.custom_jvp(lambda *xs: list(function(*xs)))
+
+    def jvp(xs: Values, tangents: Values) -> tuple[Values, Values]:
+        outs, moved = rule(list(xs), [None if type(t) is SymbolicZero else t for t in tangents])
+        zero = lambda y: SymbolicZero(jax.typeof(y).to_tangent_aval())
+        return list(outs), [zero(y) if t is None else t for y, t in zip(outs, moved)]
+
+    f.defjvp(jvp, symbolic_zeros=True)
+    return f
 
 
 def differentiable(eqn: Eqn) -> Mask:

@@ -35,7 +35,7 @@ class Bounds:
     def __getitem__(self, atom: Atom) -> Interval:
         if atom not in self._constants:
             return self._known.get(atom, _ANY)
-        value = self._constants.narrow(atom, compiles=False)
+        value = self._constants.narrow(atom, if_cheap=True)
         if value is None or is_complex(atom.aval) or not value.size:
             return _ANY
         return _hull(float(value.min()), float(value.max()))

@@ -104,6 +104,20 @@ def reaches_outside(eqn: Eqn) -> bool:
     return any(reaches_outside(step) for body in inner for step in body.eqns)
 
 
+def is_random(eqn: Eqn) -> bool:
+    return bool(_generators(eqn)) or eqn.primitive.name.startswith(("rng_", "threefry2x32"))
+
+
+def is_threefry(eqn: Eqn) -> bool:
+    """Under `vmap`, only this generator gives each key the bits that it gives alone."""
+    return _generators(eqn) == {"key<fry>"} or eqn.primitive.name == "threefry2x32"
+
+
+def _generators(eqn: Eqn) -> set[str]:
+    dtypes = (str(getattr(atom.aval, "dtype", "")) for atom in (*eqn.invars, *eqn.outvars))
+    return {dtype for dtype in dtypes if dtype.startswith("key<")}
+
+
 def name_of(eqn: Eqn) -> str:
     """What to call it in a listing or a message."""
     if call := call_of(eqn):

@@ -1,144 +1,95 @@
-"""Run equations on constants in NumPy, so that tracing compiles nothing.
+"""Run an equation on constants while tracing.
+
+JAX evaluates it, which costs a compilation. NumPy stands in only for the primitives and operands
+listed here, on which `tests/graph/test_constants.py` holds it to JAX bit for bit.
 
 A value may have size 1 along the axes that it does not vary along.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import numpy as np
 from jax import lax
+from jax.extend.core import Primitive
 
-from prim.graph import index_maps
-from prim.graph.dataflow import is_copy, is_inexact, shape_of
+from prim.graph import index_maps, jaxprs
+from prim.graph.dataflow import shape_of
 from prim.graph.linearity import data_places
-from prim.graph.traits import OPAQUE, Layout, primitive_traits
-from prim.graph.types import Eqn, Jaxpr, Literal, Value, Values
+from prim.graph.traits import Calculus, Layout, primitive_traits
+from prim.graph.types import Eqn, Values
 
-
-def _quotient(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return np.where(y == 0, -1, (x - np.fmod(x, y)) // y) if x.dtype.kind in "iu" else x / y
-
-
-_SAME_NAME = "abs sign floor ceil sqrt square exp expm1 log log1p sin cos tan sinh cosh tanh asin"
-_ENTRYWISE: dict[str, Callable[..., Value]] = {
-    **{name: getattr(np, name) for name in f"{_SAME_NAME} acos atan pow add real imag".split()},
-    **dict(add_any=np.add, sub=np.subtract, mul=np.multiply, div=_quotient, neg=np.negative),
-    **dict(eq=np.equal, ne=np.not_equal, lt=np.less, le=np.less_equal, gt=np.greater),
-    **dict(ge=np.greater_equal, max=np.maximum, min=np.minimum, is_finite=np.isfinite),
-    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
-    "rem": lambda x, y: np.where((y == 0) & (x.dtype.kind in "iu"), x, np.fmod(x, y)),
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "logistic": lambda x: 1 / (1 + np.exp(-x)),
-    "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
-    "select_n": lambda case, *xs: np.select([case == i for i in range(len(xs))], xs, xs[-1]),
-    "stop_gradient": np.asarray,
+# A function, and the kinds of dtype that it is exact for. IEEE 754 fixes every bit of the floats.
+IN_NUMPY: dict[Primitive, tuple[Callable[..., np.ndarray], str]] = {
+    lax.add_p: (np.add, "iuf"),
+    lax.sub_p: (np.subtract, "iuf"),
+    lax.mul_p: (np.multiply, "iuf"),
+    lax.div_p: (np.divide, "f"),
+    lax.neg_p: (np.negative, "if"),
+    lax.max_p: (np.maximum, "iu"),
+    lax.min_p: (np.minimum, "iu"),
+    lax.eq_p: (np.equal, "biuf"),
+    lax.ne_p: (np.not_equal, "biuf"),
+    lax.lt_p: (np.less, "iuf"),
+    lax.le_p: (np.less_equal, "iuf"),
+    lax.gt_p: (np.greater, "iuf"),
+    lax.ge_p: (np.greater_equal, "iuf"),
+    lax.and_p: (np.bitwise_and, "biu"),
+    lax.or_p: (np.bitwise_or, "biu"),
+    lax.not_p: (np.invert, "biu"),
+    lax.stop_gradient_p: (np.asarray, "biuf"),
 }
-_ALONG_AXES = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
-_ALONG_AXES |= {"and": np.bitwise_and, "or": np.bitwise_or, "add": np.add, "mul": np.multiply}
 
 
-def fold(eqn: Eqn, xs: Sequence[np.ndarray]) -> Values | None:
-    """The results, in the operands' precision. None if NumPy has no such function."""
+def evaluate(eqn: Eqn, xs: Values) -> Values:
+    """The results as NumPy arrays, but for those that NumPy cannot hold, such as random keys."""
+    if (found := in_numpy(eqn, xs)) is not None:
+        return found
+    row = primitive_traits(eqn)
+    if row.layout is Layout.ENTRYWISE and row.calculus is Calculus.SMOOTH and len(xs) == 1:
+        whole = xs
+    else:
+        pairs = zip(xs, map(shape_of, eqn.invars))
+        whole = [np.broadcast_to(x, s) if isinstance(x, np.ndarray) else x for x, s in pairs]
+    with jax.core.eval_context():
+        ys = jaxprs.bind(eqn, whole)
+    return [np.asarray(y) if has_numpy_dtype(v.aval) else y for y, v in zip(ys, eqn.outvars)]
+
+
+def has_numpy_dtype(aval: object) -> bool:
+    return isinstance(getattr(aval, "dtype", None), np.dtype)
+
+
+def in_numpy(eqn: Eqn, xs: Values) -> Values | None:
+    """None unless the primitive and its operands are among those listed."""
     avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-    is_plain = lambda aval: isinstance(getattr(aval, "dtype", None), np.dtype)
-    if not all(is_plain(a) and all(isinstance(n, int) for n in a.shape) for a in avals):
+    if not avals or not all(map(has_numpy_dtype, avals)) or not index_maps.has_plain_shapes(eqn):
         return None
+    primitive, out = eqn.primitive, avals[-1]
     if primitive_traits(eqn).layout is Layout.MOVES:
-        return _moved(eqn, xs)
-    with np.errstate(all="ignore"):
-        found = None if primitive_traits(eqn) is OPAQUE else _folded(eqn, xs)
-    return found if found is None or isinstance(found, list) else [found]
-
-
-def _moved(eqn: Eqn, xs: Sequence[np.ndarray]) -> Values | None:
-    whole = {id(a): np.broadcast_to(x, a.aval.shape) for a, x in zip(eqn.invars, xs)}
-    data = [xs[i][None] for i in data_places(eqn)]
-    if (fill := eqn.params.get("fill_value", 0)) is None:  # a gather that never fills
-        fill = 0
-    return [y[0] for y in index_maps.moved(eqn, data, lambda atom: whole[id(atom)], fill)]
-
-
-def _folded(eqn: Eqn, xs: Sequence[np.ndarray]) -> Value:
-    name, params, out = eqn.primitive.name, eqn.params, eqn.outvars[0].aval
-    if name in _ENTRYWISE:
-        return _ENTRYWISE[name](*xs)
-    if eqn.primitive is lax.device_put_p:
-        return list(xs)
-    if is_copy(eqn):
-        is_rounded = is_inexact(eqn.invars[0].aval) and out.dtype.kind in "iu"
-        return None if is_rounded and not (abs(xs[0]) < np.iinfo(out.dtype).max).all() else xs[0]
-    xs = [np.broadcast_to(x, atom.aval.shape) for x, atom in zip(xs, eqn.invars)]
-    combine = _ALONG_AXES.get(name.removeprefix("cum").replace("-", "_").split("_")[-1])
-    match eqn.primitive:
-        case lax.iota_p:
-            return index_maps.grid(out.shape)[params["dimension"]]
-        case lax.integer_pow_p:
-            return xs[0] ** params["y"]
-        case lax.lt_to_p | lax.le_to_p | lax.eq_to_p if not is_inexact(eqn.invars[0].aval):
-            return _ENTRYWISE[name[:2]](*xs)
-        case lax.sort_p:
-            order = np.lexsort(xs[: params["num_keys"]][::-1], params["dimension"])
-            return [np.take_along_axis(x, order, params["dimension"]) for x in xs]
-        case lax.dot_general_p:
-            (left, right), (first, second) = params["dimension_numbers"]
-            own, other = list(range(xs[0].ndim)), [xs[0].ndim + a for a in range(xs[1].ndim)]
-            for a, b in zip((*left, *first), (*right, *second)):
-                other[b] = a
-            free = [a for a in own + other if (a in own) != (a in other)]
-            return np.einsum(xs[0], own, xs[1], other, [*first, *free], optimize=True)
-    if primitive_traits(eqn).layout is Layout.WRITES and out.size:
-        coordinates, valid = index_maps.targets(eqn, lambda _: xs[1])
-        *at, valid, updates = np.broadcast_arrays(*coordinates, valid, xs[2])
-        result, at = xs[0].copy(), [c[valid] for c in at]
-        if combine is None or not at:
-            return None if params["update_jaxpr"] or not at else _set(result, at, updates[valid])
-        combine.at(result, tuple(at), updates[valid])
-        return result
-    if combine is None or not xs[0].size:
+        whole = {id(a): np.broadcast_to(x, a.aval.shape) for a, x in zip(eqn.invars, xs)}
+        data, fill = [xs[i][None] for i in data_places(eqn)], eqn.params.get("fill_value")
+        moved = index_maps.moved(eqn, data, lambda a: whole[id(a)], 0 if fill is None else fill)
+        return [np.asarray(y[0]) for y in moved]
+    if primitive is lax.iota_p and out.dtype.kind in "iu":
+        return [index_maps.grid(out.shape)[eqn.params["dimension"]].astype(out.dtype)]
+    if primitive is lax.select_n_p and xs[0].dtype == bool:
+        return [np.where(xs[0], xs[-1], xs[1])]
+    function, kinds = IN_NUMPY.get(primitive, (None, ""))
+    if primitive is lax.convert_element_type_p and out.dtype.kind in "biuf":
+        function, kinds = lambda x: x.astype(out.dtype), "biu" + "f" * (out.dtype.kind == "f")
+    if function is None or not all(x.dtype.kind in kinds and _is_normal(x) for x in xs):
         return None
-    if primitive_traits(eqn).layout is Layout.RUNNING:
-        turn = functools.partial(np.flip, axis=params["axis"]) if params["reverse"] else np.asarray
-        return turn(combine.accumulate(turn(xs[0]), params["axis"]))
-    return combine.reduce(xs[0], tuple(params["axes"])) if "axes" in params else None
-
-
-def _set(x: np.ndarray, at: Values, updates: np.ndarray) -> np.ndarray:
-    x[*at] = updates
-    return x
-
-
-def as_results(eqn: Eqn, ys: Values) -> Values:
-    """What `fold` gave, in the results' own dtypes and ranks."""
+    if eqn.params.get("out_dtype") is not None:
+        return None
     with np.errstate(all="ignore"):
-        pairs = zip(map(np.asarray, ys), eqn.outvars)
-        real = [(y if v.aval.dtype.kind in "cb" else y.real, v.aval) for y, v in pairs]
-        return [np.array(y, aval.dtype, copy=None, ndmin=aval.ndim) for y, aval in real]
+        y = np.asarray(function(*xs))
+    return [y] if _is_normal(y) else None
 
 
-def keeps_its_digits(jaxpr: Jaxpr, args: Values) -> bool:
-    """Whether tracing its arguments changes no more than the last digits of what it computes.
-
-    Python and NumPy do their own arithmetic in float64, and `hbar**2 / mass` is 0 in float32.
-    """
-    pairs = [(v, np.asarray(x)) for v, x in zip(jaxpr.invars, args) if not isinstance(x, jax.Array)]
-    wide = {v: x for v, x in pairs if is_inexact(v.aval) and x.dtype != v.aval.dtype}
-    with np.errstate(all="ignore"):
-        narrow = {var: x.astype(var.aval.dtype) for var, x in wide.items()}
-    fixed = {v: c for v, c in zip(jaxpr.constvars, jaxpr.consts) if isinstance(c, np.ndarray)}
-    for eqn in jaxpr.eqns if wide else ():
-        given = [a.val if isinstance(a, Literal) else fixed.get(a) for a in eqn.invars]
-        sources = [a for a, x in zip(eqn.invars, given) if x is None]
-        if not sources or not all(a in wide for a in sources):
-            continue
-        read = lambda known, eqn=eqn, given=given: [
-            np.array(known[a] if x is None else x, copy=None, ndmin=len(shape_of(a)))
-            for a, x in zip(eqn.invars, given)
-        ]
-        if (exact := fold(eqn, read(wide))) is not None:
-            wide.update(zip(eqn.outvars, exact))
-            narrow.update(zip(eqn.outvars, as_results(eqn, fold(eqn, read(narrow)) or exact)))
-            if not all(np.allclose(narrow[v], wide[v], 2e-6, 0, True) for v in eqn.outvars):
-                return False
-    return True
+def _is_normal(x: np.ndarray) -> bool:
+    """XLA flushes subnormal floats to 0, and may compute 16 bits in more."""
+    if x.dtype.kind != "f":
+        return True
+    is_normal = np.isfinite(x) & (abs(x) > np.finfo(x.dtype).tiny) if x.itemsize > 2 else False
+    return x.itemsize > 2 and bool((is_normal | (x == 0)).all())

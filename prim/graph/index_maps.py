@@ -189,6 +189,11 @@ def with_mode(eqn: Eqn, clips: bool) -> Eqn:
     )
 
 
+def as_its_transpose(eqn: Eqn) -> Eqn:
+    """With the mode in which `jax.grad` passes derivatives through it."""
+    return with_mode(eqn, clips=eqn.primitive is not lax.gather_p)
+
+
 def _indexed(eqn: Eqn, indices: Value, shape: Shape, extents: Sequence[int]) -> IndexMap:
     windows, positions, batches, indexed = indexing_of(eqn)
     whole, at, valid = eqn.invars[0].aval.shape, grid(shape), np.True_

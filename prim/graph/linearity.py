@@ -1,11 +1,12 @@
 """Which equations are linear maps, and of which operands."""
 
+import jax.numpy as jnp
 from jax import lax
 
 from prim.graph.calls import call_of
 from prim.graph.dataflow import among, dependents, is_inexact, zero_test
 from prim.graph.traits import Calculus, primitive_traits
-from prim.graph.types import Eqn, Jaxpr, Mask
+from prim.graph.types import Atom, Eqn, Jaxpr, Mask
 from prim.graph.values import selected
 
 
@@ -16,8 +17,11 @@ def data_places(eqn: Eqn) -> range:
 
 def is_linear(eqn: Eqn, active: Mask, zero: Mask) -> bool:
     """Whether the results are a linear map of the active operands, given which others are 0."""
-    if not all(is_inexact(var.aval) for var in eqn.outvars):
-        return False
+    operands = selected(eqn.invars, active)
+    if not all(is_inexact(atom.aval) for atom in (*operands, *eqn.outvars)):
+        return False  # True + True is True, and integers wrap round
+    if min(map(_bits, operands), default=64) < max(map(_bits, eqn.outvars), default=0):
+        return False  # the operands' own sum might overflow
     if call := call_of(eqn):
         return _is_linear_jaxpr(call.flat(), active)
     calculus = primitive_traits(eqn).calculus
@@ -29,6 +33,10 @@ def is_linear(eqn: Eqn, active: Mask, zero: Mask) -> bool:
         return False
     data = data_places(eqn)
     return all(active[i] or zero[i] if i in data else not active[i] for i in range(len(active)))
+
+
+def _bits(atom: Atom) -> int:
+    return jnp.finfo(atom.aval.dtype).bits
 
 
 def _is_linear_jaxpr(jaxpr: Jaxpr, active: Mask) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from prim.core import templates
-from prim.graph import caching, folding, jaxprs, tracing
+from prim.core.float64 import keeps_its_digits
+from prim.graph import caching, jaxprs, tracing
 from prim.graph.compat import Settings
 from prim.graph.tracing import is_array
 from prim.graph.types import Values
@@ -120,7 +121,7 @@ def rewrite(f: Callable[..., Any]) -> Callable[..., Any]:
         for i, is_traced in enumerate(choices.values(), 1):
             found = staged(call, is_traced, may_fail=i < len(choices))
             xs = list(filter(is_traced, leaves))
-            if found and (i == len(choices) or folding.keeps_its_digits(found.jaxpr, xs)):
+            if found and (i == len(choices) or keeps_its_digits(found.jaxpr, xs)):
                 return found(xs, lambda: f(*args, **kwargs))
 
     return rewritten_f

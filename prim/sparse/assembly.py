@@ -16,15 +16,14 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 
-from prim.core.recompute import Recomputed
-from prim.graph import autodiff, bodies, compat, index_maps, jaxprs, tracing, walker
+from prim.graph import bodies, compat, jaxprs, tracing, walker
 from prim.graph.batch_axes import has_own_rule
 from prim.graph.calls import is_region
 from prim.graph.constants import Constants
 from prim.graph.dataflow import active_variables
 from prim.graph.traits import Form
 from prim.graph.types import Array, Eqn, Jaxpr, Mask, Value, Values
-from prim.graph.values import merge, present, selected
+from prim.graph.values import merge, selected
 from prim.sparse import limits, linearize, lowering
 from prim.sparse.blocks import Blocks, grouped, joined, merged
 from prim.sparse.indices import is_known, join, table, take
@@ -115,45 +114,19 @@ def _as_the_backward_pass_sees_them(
     eqns, constants = list(walker.equations(opened)), Constants(opened)
     fixed = {var for eqn in opened.eqns for var in eqn.outvars} - active_variables(opened, active)
     has_rule = any(bodies.form_of(eqn) is Form.CUSTOM and has_own_rule(eqn) for eqn in eqns)
-    may_break = any(
-        _may_break_its_promise(e, constants) for e in eqns if fixed.isdisjoint(e.outvars)
-    )
+    may_break = any(constants.may_leave_range(e) for e in eqns if fixed.isdisjoint(e.outvars))
     if not has_rule and not may_break:
         return None
 
     @cache
     def run() -> tuple[Linear, Jaxpr]:
         body = compat.build_jaxpr(jaxpr, outvars=variables)
-        linear = lowering.linearized(_with_transposed_modes(body) if may_break else body, active)
+        linear = lowering.linearized(
+            linearize.with_transposed_modes(body) if may_break else body, active
+        )
         return Linear(linear, given), linear
 
     return lambda place: run()[0].jacobian(run()[1].outvars[place])
-
-
-def _with_transposed_modes(jaxpr: Jaxpr) -> Jaxpr:
-    """The same values. Each gather and scatter moves its tangents as its transpose would."""
-
-    def handler(eqn: Eqn, xs: Values) -> Values | None:
-        if is_region(eqn):
-            call = eqn.params["call"]
-            return Recomputed(_with_transposed_modes(call.body()), call.settings)(*xs)
-        other = _as_its_transpose(eqn)
-        rule = lambda xs, tangents: autodiff.tangent_map(other, present(tangents))(*xs, *tangents)
-        return None if other is eqn else linearize.with_rule(eqn, xs, rule)
-
-    return tracing.trace(lambda *xs: walker.walk(jaxpr, xs, handler), jaxpr.in_avals).jaxpr
-
-
-def _may_break_its_promise(eqn: Eqn, constants: Constants) -> bool:
-    if (other := _as_its_transpose(eqn)) is eqn or eqn.invars[1] not in constants:
-        return other is not eqn
-    if eqn.primitive is lax.gather_p:
-        return not index_maps.origins(other, 0, constants.value).valid.all()
-    return not index_maps.targets(eqn, constants.value).valid.all()
-
-
-def _as_its_transpose(eqn: Eqn) -> Eqn:
-    return index_maps.with_mode(eqn, clips=eqn.primitive is not lax.gather_p)
 
 
 def _stops(curved: Blocks, own: list[Blocks]) -> bool:

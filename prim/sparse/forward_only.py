@@ -43,7 +43,7 @@ def with_reverse_mode(jaxpr: Jaxpr, active: Mask) -> Jaxpr | None:
             found[k] = found[k].at[term.rows()].add(term.data.ravel() * steps)
         return spread((y.reshape(v.aval.shape) for y, v in zip(found, selected(cut, moves))), moves)
 
-    first = linearize.with_jvp(lambda *xs: jaxprs.evaluate(head, xs), cut, rule)
+    first = linearize.with_jvp(lambda *xs: jaxprs.evaluate(head, xs), rule)
     return tracing.trace(
         lambda *xs: jaxprs.evaluate(tail, [*xs, *first(*xs)]), jaxpr.in_avals
     ).jaxpr

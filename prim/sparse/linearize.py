@@ -8,18 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 
 from prim.core.errors import RuleError
+from prim.core.recompute import Recomputed
 from prim.graph import autodiff, bodies, jaxprs, tracing, walker
 from prim.graph.batch_axes import batch_axes_of, common_axes
+from prim.graph.calls import is_region
 from prim.graph.cse import cse
 from prim.graph.dataflow import is_complex
 from prim.graph.dependence import with_rank
-from prim.graph.index_maps import with_mode
+from prim.graph.index_maps import as_its_transpose, with_mode
 from prim.graph.traits import Form
 from prim.graph.types import Eqn, Flat, Jaxpr, Mask, Value, Values
-from prim.graph.values import add_all, compact, merge, selected, spread
+from prim.graph.values import add_all, compact, merge, present, selected, spread
 from prim.sparse import limits
 from prim.sparse.pattern import Pattern
 
@@ -74,21 +75,28 @@ def reverse(jaxpr: Jaxpr, active: Mask, like_jax: bool) -> Jaxpr:
     return cse(tracing.trace(cotangents, [*jaxpr.in_avals, *jaxpr.out_avals]).jaxpr)
 
 
-def with_jvp(function: Flat, results: Values, rule: Flat) -> Flat:
-    """With `rule(operands, tangents or None)` for the tangents of its results' variables."""
-    f = jax.custom_jvp(lambda *xs: list(function(*xs)))
-
-    @partial(f.defjvp, symbolic_zeros=True)
-    def _(xs: Values, tangents: Values) -> tuple[Values, Values]:
-        moved = rule(list(xs), [None if type(t) is SymbolicZero else t for t in tangents])
-        zero = lambda var: SymbolicZero(var.aval.to_tangent_aval())
-        return list(f(*xs)), [zero(var) if t is None else t for var, t in zip(results, moved)]
-
+def with_jvp(function: Flat, rule: Flat) -> Flat:
+    """With `rule(operands, tangents or None)` for the tangents of its results."""
+    f: Flat = autodiff.with_jvp(function, lambda xs, tangents: (f(*xs), rule(xs, tangents)))
     return f
 
 
 def with_rule(eqn: Eqn, xs: Values, rule: Flat) -> Values:
-    return list(with_jvp(lambda *xs: jaxprs.bind(eqn, xs), eqn.outvars, rule)(*xs))
+    return list(with_jvp(lambda *xs: jaxprs.bind(eqn, xs), rule)(*xs))
+
+
+def with_transposed_modes(jaxpr: Jaxpr) -> Jaxpr:
+    """The same values. Each gather and scatter moves its tangents as its transpose would."""
+
+    def handler(eqn: Eqn, xs: Values) -> Values | None:
+        if is_region(eqn):
+            call = eqn.params["call"]
+            return Recomputed(with_transposed_modes(call.body()), call.settings)(*xs)
+        other = as_its_transpose(eqn)
+        rule = lambda xs, tangents: autodiff.tangent_map(other, present(tangents))(*xs, *tangents)
+        return None if other is eqn else with_rule(eqn, xs, rule)
+
+    return tracing.trace(lambda *xs: walker.walk(jaxpr, xs, handler), jaxpr.in_avals).jaxpr
 
 
 def _with_forward_mode(eqn: Eqn, xs: Values) -> Values | None:

@@ -8,11 +8,15 @@ from jax.extend.core import primitives
 
 from prim.core.batching import Axis, map_jaxpr
 from prim.graph import autodiff, bodies, jaxprs, tracing, walker
+from prim.graph.calls import call_of
 from prim.graph.dataflow import among, dependents, is_inexact, variables
-from prim.graph.equations import reaches_outside
-from prim.graph.traits import Form
+from prim.graph.equations import is_random, is_threefry, reaches_outside
+from prim.graph.traits import OPAQUE, Form, primitive_traits
 from prim.graph.types import Eqn, Jaxpr, Mask, Value, Values, Var
 from prim.graph.values import masked, merge, selected
+from prim.sparse.pattern import by_its_impl
+
+_FOR_KERNELS = {("mosaic",), None}  # a branch for Pallas, which no program of ours takes
 
 
 def without_loop(eqn: Eqn, active: Mask) -> Callable[..., Values] | None:
@@ -23,9 +27,25 @@ def without_loop(eqn: Eqn, active: Mask) -> Callable[..., Values] | None:
     form, inner = bodies.form_of(eqn), bodies.bodies_of(eqn)
     if form in (Form.GROUP, Form.CHECKPOINT) or eqn.primitive is primitives.jit_p:
         return lambda *xs: _run(inner[0], xs)
-    if platforms := eqn.params.get("branches_platforms"):  # each computes the same
-        return lambda _, *xs: _run(inner[platforms.index(None) if None in platforms else 0], xs)
-    return _at_once(eqn, active) if form is Form.SCAN and not reaches_outside(eqn) else None
+    if (platforms := eqn.params.get("branches_platforms")) and set(platforms) == _FOR_KERNELS:
+        return lambda _, *xs: _run(inner[platforms.index(None)], xs)
+    return _at_once(eqn, active) if form is Form.SCAN and _may_be_mapped(eqn) else None
+
+
+def _may_be_mapped(eqn: Eqn, is_guarded: bool = False) -> bool:
+    """Whether `vmap` of the equation is the equation on each example.
+
+    It is not for random bits other than Threefry's, which depend on the batch, nor for a primitive
+    that we do not know. And `vmap` runs a branch that is not taken, where a loop may never end.
+    """
+    form, call = bodies.form_of(eqn), call_of(eqn)
+    if reaches_outside(eqn) or (form is Form.WHILE and is_guarded) or "rule" in eqn.params:
+        return False
+    if primitive_traits(eqn) is OPAQUE and not call and eqn.primitive.name != "platform_index":
+        return is_threefry(eqn) or (not is_random(eqn) and by_its_impl(eqn) is not None)
+    inner = [] if call and call.is_ours else bodies.bodies_of(eqn)
+    is_guarded |= form in (Form.COND, Form.WHILE)
+    return all(_may_be_mapped(step, is_guarded) for body in inner for step in body.eqns)
 
 
 def _run(jaxpr: Jaxpr, xs: Values | tuple[Value, ...]) -> Values:
@@ -34,11 +54,10 @@ def _run(jaxpr: Jaxpr, xs: Values | tuple[Value, ...]) -> Values:
 
 def all_branches(eqn: Eqn) -> Callable[..., Values] | None:
     """A `cond` as a select. A branch that is not taken passes no derivative on, even a NaN."""
-    if bodies.form_of(eqn) is not Form.COND or reaches_outside(eqn):
+    is_branch = bodies.form_of(eqn) is Form.COND and not eqn.params.get("branches_platforms")
+    if not is_branch or not _may_be_mapped(eqn):
         return None
     branches = bodies.bodies_of(eqn)
-    if any(bodies.form_of(e) is Form.WHILE for body in branches for e in walker.equations(body)):
-        return None  # in a branch that is not taken, it may never end
 
     def run(index: Value, *xs: Value) -> Values:
         outs, floats = [], tuple(is_inexact(atom.aval) for atom in eqn.invars[1:])
@@ -104,10 +123,10 @@ def _only_adds(step: Jaxpr, var: Var, place: int) -> bool:
         outs = [k for k, atom in enumerate(step.outvars) if atom is var]
         if outs or len(uses) != 1:
             return outs == [place] and not uses
-        (eqn, i), shape = uses[0], var.aval.shape
+        (eqn, i), like = uses[0], (var.aval.shape, var.aval.dtype)
         either = eqn.primitive in (lax.add_p, primitives.add_jaxvals_p)
         first = eqn.primitive in (lax.sub_p, lax.scatter_add_p, lax.convert_element_type_p)
         var = eqn.outvars[0]
-        if not (either or (first and i == 0)) or var.aval.shape != shape:
+        if not (either or (first and i == 0)) or (var.aval.shape, var.aval.dtype) != like:
             break
     return False

@@ -12,7 +12,7 @@ from prim.graph import bodies, index_maps, jaxprs, tracing, walker
 from prim.graph.axes import factors_of
 from prim.graph.batch_axes import has_own_rule
 from prim.graph.calls import call_of, is_region
-from prim.graph.constants import Constants
+from prim.graph.constants import Constants, with_decisions
 from prim.graph.cse import cse
 from prim.graph.dataflow import among, is_constant, is_inexact
 from prim.graph.traits import Form
@@ -65,7 +65,7 @@ def _traced(jaxpr: Jaxpr, active: Mask, lowering: Lowering) -> Jaxpr:
 
 def inline_control_flow(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
     """The same function, with its calls opened, and its loops over independent steps mapped."""
-    return cse(_without_diagonals(_traced(jaxpr, active, _of_a_function)))
+    return cse(_without_diagonals(with_decisions(_traced(jaxpr, active, _of_a_function))))
 
 
 def _without_diagonals(jaxpr: Jaxpr) -> Jaxpr:

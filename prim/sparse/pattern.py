@@ -1,7 +1,8 @@
 """Which inputs each entry of a linear map's results depends on. It makes no program.
 
 The jaxpr is run on the numbers of sets of inputs, with size 1 along the axes that they do not vary
-along. Only its values matter, so every rule is opened.
+along. Only its values matter, so every rule is opened. An entry depends on all that its value
+comes from, through integers, indices and tests too: `ldexp` passes a float on as its bits.
 """
 
 import itertools
@@ -96,7 +97,7 @@ class Pattern:
         def sets(atom: Atom) -> np.ndarray:
             if atom not in constants:
                 return with_rank(found[atom], len(shape_of(atom)))
-            value = constants.narrow(atom, compiles=False) if is_inexact(atom.aval) else None
+            value = constants.narrow(atom, if_cheap=True) if is_inexact(atom.aval) else None
             is_other = _ANY if value is None else narrowest(np.asarray(value != 0)).astype(np.int32)
             return with_rank(is_other, len(shape_of(atom)))
 
@@ -110,11 +111,10 @@ class Pattern:
                     ys = self._control(eqn, [Entries(sets(x), known(x)) for x in eqn.invars])
                     constants.learn({var: y.known for var, y in zip(eqn.outvars, ys)})
                     outs = [y.sets for y in ys]
-                elif any(is_inexact(var.aval) for var in eqn.outvars):
-                    outs = self._of_results(eqn, list(map(sets, eqn.invars)), constants)
                 else:
-                    outs = [_ANY] * len(eqn.outvars)
-            found.update((v, y if is_inexact(v.aval) else _ANY) for v, y in zip(eqn.outvars, outs))
+                    outs = self._of_results(eqn, list(map(sets, eqn.invars)), constants)
+            for var, y in zip(eqn.outvars, outs):
+                found[var] = y if is_inexact(var.aval) else np.maximum(y, CONSTANT)
             for var, y in zip(eqn.outvars, outs):
                 if y.size and (inputs := self.sets.sizes(y).mean()):
                     self.computed += var.aval.size
@@ -147,7 +147,8 @@ class Pattern:
         if primitive is lax.div_p:
             return [narrowest(self._union(xs) * (xs[0] != ZERO))]
         if row.layout is Layout.ENTRYWISE:
-            return [np.maximum(self._union(data), floor)] * len(eqn.outvars)
+            tests = [_without_constants(x) for x in xs[: len(xs) - len(data)]]
+            return [np.maximum(self._union(data + tests), floor)] * len(eqn.outvars)
         if row.layout is Layout.MOVES and is_known:
             fill = int(eqn.params.get("fill_value", 0) != 0)
             moved = index_maps.moved(eqn, [x[None] for x in data], read, fill)
@@ -158,6 +159,8 @@ class Pattern:
             return [np.maximum(found, CONSTANT if applies else ZERO)]
         if primitive is lax.dot_general_p:
             return [self._union(self._product(eqn, xs, i) for i in range(2))]
+        if primitive is lax.linear_solve_p:
+            return self._solved(eqn, xs)
         if row.layout is Layout.RUNNING:
             return [np.maximum(self._running(eqn, xs[0]), floor)]
         if (row.layout is Layout.WINDOW or row is OPAQUE) and (inner := self._inner(eqn)):
@@ -231,6 +234,24 @@ class Pattern:
         found = self.sets.by_group(groups.ravel(), numbers.ravel(), math.prod(shape[:rank]))
         return narrowest(found.reshape(shape[:rank]))
 
+    def _solved(self, eqn: Eqn, xs: Values) -> Values:
+        """A solution depends on the right side in its own connected component of the matrix."""
+        lengths, matvec = eqn.params["const_lengths"], compat.closed(eqn.params["jaxprs"].matvec)
+        start, outs = sum(lengths), self._by_batch_axes(eqn, xs)
+        shapes = [atom.aval.shape for atom in eqn.invars[start:]]
+        ends = list(itertools.accumulate(map(math.prod, shapes)))
+        if any((x > CONSTANT).any() for x in xs[:start]):
+            return outs
+        flat = lambda ys: np.concatenate(
+            [np.broadcast_to(*pair).ravel() for pair in zip(ys, shapes)]
+        )
+        unflat = lambda y: list(map(np.reshape, np.split(y, ends[:-1]), shapes))
+        matrix, seeds = Pattern(ends[-1]), unflat(np.arange(ends[-1], dtype=np.int32) + 2)
+        rows = matrix._run(_opened(matvec), list(map(Entries, xs[: lengths[0]] + seeds)))
+        count, labels = matrix.sets.components(flat(y.sets for y in rows))
+        found = self.sets.by_group(labels, flat(xs[start:]), count)[labels]
+        return [narrowest(np.maximum(y, CONSTANT)) for y in unflat(found)] + outs[len(shapes) :]
+
     def _running(self, eqn: Eqn, x: np.ndarray) -> np.ndarray:
         turn = -1 if eqn.params["reverse"] else 1
         x, gap = np.moveaxis(x, eqn.params["axis"], 0)[::turn].copy(), 1
@@ -245,9 +266,10 @@ class Pattern:
                 inner if xs[0].known is None else [inner[np.clip(xs[0].known, 0, len(inner) - 1)]]
             )
             outs = zip(*(self._run(body, xs[1:]) for body in taken))
-            return [
-                ys[0] if len(ys) == 1 else Entries(self._union(y.sets for y in ys)) for ys in outs
-            ]
+            if len(taken) == 1:
+                return [y for (y,) in outs]
+            index = _without_constants(xs[0].sets)
+            return [Entries(self._union([*(y.sets for y in ys), index])) for ys in outs]
         outer = self._limit
         self._limit = min(outer, self._steps + _MOST_STEPS)
         try:
@@ -302,14 +324,26 @@ class Pattern:
         for _ in range(_MOST_ROUNDS):
             before = [Entries(x.sets) for x in carry]
             outs = self._run(step, fixed + before)
-            carry = [Entries(self.sets.union(x.sets, y.sets)) for x, y in zip(before, outs)]
+            going = _without_constants(self._run(test, tested + before)[0].sets)
+            leading = lambda x, going=going: going.reshape(
+                going.shape + (1,) * (x.ndim - going.ndim)
+            )
+            carry = [
+                Entries(self._union([x.sets, y.sets, leading(y.sets)]))
+                for x, y in zip(before, outs)
+            ]
             if _are_equal(before, carry):
                 return carry
         raise _TooLong
 
 
 def _opened(jaxpr: Jaxpr) -> Jaxpr:
-    return jaxprs.dce(walker.splice(jaxpr, lambda e: bodies.form_of(e) in _OPENED), effects=False)
+    opens = lambda eqn: bodies.form_of(eqn) in _OPENED and eqn.primitive is not lax.linear_solve_p
+    return jaxprs.dce(walker.splice(jaxpr, opens), effects=False)
+
+
+def _without_constants(sets: np.ndarray) -> np.ndarray:
+    return sets * (sets > CONSTANT)
 
 
 def _are_equal(xs: Sequence[Sequence[Value]], ys: Sequence[Sequence[Value]]) -> bool:

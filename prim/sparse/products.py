@@ -13,7 +13,7 @@ from prim.graph import autodiff, jaxprs, walker
 from prim.graph.bodies import CONTROL, bodies_of, form_of
 from prim.graph.dataflow import dependents, is_inexact
 from prim.graph.environment import Environment
-from prim.graph.index_maps import unraveled
+from prim.graph.index_maps import as_its_transpose, unraveled
 from prim.graph.types import Array, Jaxpr, Mask, Values
 from prim.graph.values import selected
 from prim.sparse import colouring, limits, linearize, pieces
@@ -81,7 +81,10 @@ class Products:
     def _map(self, is_reversed: bool) -> Jaxpr:
         if is_reversed:
             return linearize.reverse(self._jaxpr, self._active, self._is_gradient)
-        return linearize.forward(self._jaxpr, self._active)
+        jaxpr = self._jaxpr
+        if self._is_gradient and any(as_its_transpose(e) is not e for e in walker.equations(jaxpr)):
+            jaxpr = linearize.with_transposed_modes(jaxpr)
+        return linearize.forward(jaxpr, self._active)
 
     @cached_property
     def _transpose(self) -> Jaxpr | None:

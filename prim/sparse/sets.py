@@ -75,6 +75,18 @@ class Sets:
             words, to = rest[rest != 0], to[rest != 0] + 1
         return np.repeat(owners, counts), found
 
+    def components(self, rows: np.ndarray) -> tuple[int, np.ndarray]:
+        """Of the square matrix whose rows are these sets: (how many, that of each row)."""
+        from scipy.sparse import coo_array, csgraph  # slow to import
+
+        distinct, places = np.unique(rows, return_inverse=True)
+        owners, columns = self.members(distinct)
+        (filled,) = np.nonzero(rows > CONSTANT)
+        edges = np.r_[filled, columns], len(rows) + np.r_[places[filled], owners]
+        graph = coo_array((np.ones(len(edges[0]), bool), edges), (len(rows) + len(distinct),) * 2)
+        count, labels = csgraph.connected_components(graph, directed=False)
+        return count, labels[: len(rows)]
+
     def union(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """Entry by entry, of arrays that broadcast."""
         found = np.maximum(a, b)

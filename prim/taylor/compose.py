@@ -20,16 +20,12 @@ from prim.taylor.slots import Slots
 Coefficients = Sequence[Value]  # of orders 1, 2, ...; None is zero
 
 
-def _dot(xs: Coefficients, ys: Coefficients) -> Value:
-    return add_all(x * y for x, y in zip(xs, ys) if x is not None and y is not None)
-
-
-def _powers(u: Coefficients, order: int) -> list[Values]:
+def _powers(space: Space, u: Coefficients, order: int) -> list[Values]:
     """For each order k, the k-th coefficient of u, u ** 2, ..., u ** k. u has no constant term."""
     u, table = [*u, None], list[Values]()
     for k in range(1, order + 1):
         lower = [table[k - j - 1] for j in range(1, k)]
-        higher = [_dot(u, [row[m - 1] for row in lower if len(row) >= m]) for m in range(1, k)]
+        higher = [space.dot(u, [row[m - 1] for row in lower if len(row) >= m]) for m in range(1, k)]
         table.append([u[k - 1], *higher])
     return table
 
@@ -39,18 +35,18 @@ def _substitute(
 ) -> Value:
     """The sum of f[m] u ** m, which is linear in f."""
     lifted = list(map(space.lift, f))
-    along = [_dot(lifted, row) for row in powers[: space.depth]]
+    along = [space.dot(lifted, row) for row in powers[: space.depth]]
     if not space.collapsed:
         return along, None
     if space.order == 2:  # one term, whose factor need not be spread over the directions
-        return along, _dot(f, [top, space.total(powers[1][1], slots)])
-    return along, add_all([_dot(f, [top]), space.total(_dot(lifted, powers[-1]), slots)])
+        return along, space.dot(f, [top, space.total(powers[1][1], slots)])
+    return along, add_all([space.dot(f, [top]), space.total(space.dot(lifted, powers[-1]), slots)])
 
 
 def _slope(space: Space, f_prime: Coefficients, powers: list[Values]) -> Values:
     """The series of f'(x(t)), from order 0."""
     lifted = list(map(space.lift, f_prime))
-    return [lifted[0], *(_dot(lifted[1:], row) for row in powers[:-1])]
+    return [lifted[0], *(space.dot(lifted[1:], row) for row in powers[:-1])]
 
 
 def _integral(
@@ -58,7 +54,10 @@ def _integral(
 ) -> Value:
     """y from y' = z x'. `top` is what x's own top coefficient adds."""
     orders = range(1, space.order + 1)
-    y = [_dot(z[k - 1 :: -1], [scaled(c, j / k) for j, c in enumerate(along, 1)]) for k in orders]
+    y = [
+        space.dot(z[k - 1 :: -1], [scaled(c, j / k) for j, c in enumerate(along, 1)])
+        for k in orders
+    ]
     return (y[:-1], add_all([top, space.total(y[-1], slots)])) if space.collapsed else (y, None)
 
 
@@ -76,20 +75,23 @@ def _step_jvp(space: Space, slots: Slots, primals: Value, tangents: Value) -> Va
         list(map(_unless_zero, ts)) for ts in (*tangents[:2], [tangents[2]], tangents[3])
     )
     f_prime = [scaled(c, m) for m, c in enumerate(f, 1)]
-    z = _slope(space, f_prime, _powers(along, space.order))
-    out = _integral(space, slots, z, along, _dot(f, [top]))
+    z = _slope(space, f_prime, _powers(space, along, space.order))
+    out = _integral(space, slots, z, along, space.dot(f, [top]))
     # To make the powers again costs less than to store them for the backward pass.
-    powers = _powers(lax.optimization_barrier(along), space.order)
+    powers = _powers(space, lax.optimization_barrier(along), space.order)
     z = _slope(space, f_prime, powers)
     if len(f) > space.order and not compact(d_parameters):
         moved, moved_top = _substitute(space, slots, f_prime[1:], powers, top)
-        moved, moved_top = [_dot([c], [space.lift(dx)]) for c in moved], _dot([moved_top], [dx])
+        moved, moved_top = (
+            [space.dot([c], [space.lift(dx)]) for c in moved],
+            space.dot([moved_top], [dx]),
+        )
     else:
         moved, moved_top = _substitute(space, slots, df, powers, top)
-    moved = [add_all([c, _dot(z[k::-1], d_along)]) for k, c in enumerate(moved)]
+    moved = [add_all([c, space.dot(z[k::-1], d_along)]) for k, c in enumerate(moved)]
     if space.collapsed:
-        crossed = space.total(_dot(z[:0:-1], d_along), slots)
-        moved_top = add_all([moved_top, crossed, _dot(f, [d_top])])
+        crossed = space.total(space.dot(z[:0:-1], d_along), slots)
+        moved_top = add_all([moved_top, crossed, space.dot(f, [d_top])])
     zeros = lambda y: jax.tree.map(lambda a: SymbolicZero(jax.typeof(a).to_tangent_aval()), y)
 
     def fill(y: Value, dy: Value) -> Value:
@@ -108,7 +110,8 @@ def _unless_zero(tangent: Value) -> Value:
 
 def has_own_jvp(space: Space) -> bool:
     """Whether the step is differentiated by `_step_jvp`, which gains from one more coefficient."""
-    return space.order > 2 and not isinstance(space.weights, jax.core.Tracer)
+    is_traced = isinstance(space.weights, jax.core.Tracer)
+    return space.order > 2 and not (is_traced or space.is_inner)
 
 
 def compose(space: Space, value: Value, f: Coefficients, x: Jet, parameters: Values) -> Jet:
@@ -117,7 +120,7 @@ def compose(space: Space, value: Value, f: Coefficients, x: Jet, parameters: Val
     `parameters` are the arrays, beside that value, on which the coefficients depend.
     """
     step: Any = lambda f, along, top, _: _substitute(
-        space, x.slots, f, _powers(along, space.order), top
+        space, x.slots, f, _powers(space, along, space.order), top
     )
     if has_own_jvp(space):
         step = jax.custom_jvp(step)

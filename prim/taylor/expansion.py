@@ -1,13 +1,17 @@
 """A function's Taylor expansion at a point, from which each operator reads its result."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import source_info_util
 
 from prim.core.arguments import Point
@@ -15,20 +19,24 @@ from prim.graph import jaxprs, tracing
 from prim.graph.bodies import source_of
 from prim.graph.caching import run_compiled
 from prim.graph.compat import Settings
+from prim.graph.dataflow import is_inexact
 from prim.graph.equations import name_of
 from prim.graph.types import Array, Jaxpr, Value, Values
-from prim.graph.values import add_all
 from prim.rewriting.transform import rewritten
 from prim.taylor import directions as stencils
 from prim.taylor import slots
-from prim.taylor.directions import Direction, Stencil
-from prim.taylor.interpreter import Interpreter, NoSeries
-from prim.taylor.jet import Jet, Space, value_of
+from prim.taylor.directions import Stencil
+from prim.taylor.interpreter import Interpreter, NoSeries, NotMirrored
+from prim.taylor.jet import Bundle, Jet, Space, value_of
 from prim.taylor.reverse import by_nested_grad
+from prim.taylor.rules_first import by_first_derivative, has_plain_primal
 from prim.taylor.seeds import Directions
 from prim.taylor.under_vmap import in_tiles
 
 _FLOAT16_ORDER = 7  # 1 / 8! is below its smallest normal number
+_WASTE = 32  # how many mixed partials may be computed for each that is asked for
+
+Index = tuple[int, ...]  # the entries that a partial derivative is taken in, in turn
 
 
 def expanded(
@@ -90,22 +98,51 @@ class Expansion:
     wanted: int
     is_reversed: bool
     aux: Any = None
+    is_inner: bool = False
 
     def jets(self, space: Space, seeds: Values) -> list[Jet]:
         """With a row of coefficients for each slot."""
+        return [jet.map_along(space.rows, jet.slots) for jet in self._run(space, seeds)]
+
+    def _run(self, space: Space, seeds: Values) -> list[Jet]:
         if space.order > _FLOAT16_ORDER and any(x.dtype == np.float16 for x in self.xs):
             raise TypeError(
                 f"{self.name}: x is float16, whose range ends at order {_FLOAT16_ORDER}, but the "
                 f"order is {space.order}. Use float32."
             )
         args = [*self.fixed, *(seeds if space.order else self.xs)]
+        space, is_plain = (
+            replace(space, is_inner=self.is_inner),
+            self._has_plain_primal(space.order),
+        )
+        if space.mirrored and (self.is_reversed or is_plain):
+            raise NotMirrored
         if self.is_reversed:
             outs = by_nested_grad(space, self.jaxpr, args, self.wanted)
+        elif is_plain:
+            outs = by_first_derivative(space, self.jaxpr, args, self.wanted)
         else:
             outs = Interpreter(space).run(self.jaxpr, args)
         self.aux = list(map(value_of, outs[self.wanted :]))
-        jets = [y if isinstance(y, Jet) else Jet(y, (None,) * space.depth) for y in outs]
-        return [jet.map_along(space.rows, jet.slots) for jet in jets[: self.wanted]]
+        constant = (None,) * space.depth
+        return [y if isinstance(y, Jet) else Jet(y, constant) for y in outs[: self.wanted]]
+
+    def _has_plain_primal(self, order: int) -> bool:
+        active = (False,) * len(self.fixed) + (True,) * len(self.xs)
+        return has_plain_primal(self.jaxpr, active, order)
+
+    def _of(self, take: Callable[["Expansion"], Values]) -> "Expansion":
+        """The expansion of what `take` reads from this one, as a function of the point."""
+
+        def results(*args: Value) -> Values:
+            fixed, xs = list(args[: len(self.fixed)]), list(args[len(self.fixed) :])
+            inner = replace(self, fixed=fixed, xs=xs, is_inner=True)
+            return [*take(inner), *inner.aux]
+
+        jaxpr = tracing.trace(results, self.jaxpr.in_avals).jaxpr
+        body, closed_over = jaxprs.without_tracers(jaxpr)
+        wanted = len(body.outvars) - len(self.jaxpr.outvars) + self.wanted
+        return replace(self, jaxpr=body, fixed=[*closed_over, *self.fixed], wanted=wanted)
 
     def _dense(self, space: Space, directions: Directions) -> list[Jet]:
         """With a row for each direction."""
@@ -117,60 +154,103 @@ class Expansion:
 
     def up_to(self, order: int) -> list[Values]:
         """The value and each derivative, for a scalar x."""
-        jets, orders = self._dense(Space(order), self._axes()), range(1, order + 1)
-        derivatives = ([_term(jet, k, 0, float(math.factorial(k))) for jet in jets] for k in orders)
-        return [list(map(value_of, jets)), *derivatives]
+        return self.partials([(0,) * k for k in range(order + 1)])
 
-    def partials(self, indices: Sequence[Sequence[int]]) -> list[Values]:
-        recipes = list(map(stencils.for_partial, indices))
-        orders: dict[Direction, int] = {}
-        for index, recipe in zip(indices, recipes):
-            orders.update({d: max(len(index), orders.get(d, 0)) for d in recipe})
-        found: dict[Direction, tuple[list[Jet], int]] = {}  # the jets that hold it, and its row
-        for order in sorted(set(orders.values())) or [0]:  # no direction goes higher than it must
-            group = [direction for direction in orders if orders[direction] == order]
-            steps = [(step, row, entry) for row, d in enumerate(group) for entry, step in d]
-            directions = Directions(len(group), *np.array(steps, int).reshape(-1, 3).T)
-            jets = self._dense(Space(order, len(group)), directions)
-            found.update({direction: (jets, row) for row, direction in enumerate(group)})
+    def partials(self, indices: Sequence[Index]) -> list[Values]:
+        """A mixed one is a pure partial, in its last variable, of the partial in the others."""
+        found = self._pure([index for index in indices if len(set(index)) < 2])
+        for group in _groups([index for index in indices if index not in found]):
+            firsts, lasts = ([*dict.fromkeys(part)] for part in zip(*map(_split, group)))
+            outer = self._of(lambda f, firsts=firsts: sum(f.partials(firsts), []))  # type: ignore[misc]
+            both, self.aux = outer._pure(lasts), outer.aux
+            for index, (first, last) in zip(group, map(_split, group)):
+                found[index] = both[last][firsts.index(first) * self.wanted :][: self.wanted]
+        if self.aux is None:
+            self._run(Space(0), [])
+        return [found[index] for index in indices]
 
-        def leaf(i: int, order: int, recipe: dict[Direction, float]) -> Array:
-            terms = (_term(found[d][0][i], order, found[d][1], w) for d, w in recipe.items())
-            return add_all(terms) if order else jets[i].value
+    def _pure(self, indices: Sequence[Index]) -> dict[Index, Values]:
+        orders = {index[0]: len(index) for index in sorted(indices, key=len) if index}
+        found: dict[Index, Values] = {}
+        for order in sorted(set(orders.values())):  # no direction goes higher than it must
+            entries = [entry for entry in orders if orders[entry] == order]
+            space, axes = Space(order, len(entries)), Directions.axes(np.array(entries))
+            jets = self._run(space, axes.seeds(space, self.xs))
+            if space.is_stacked:
+                jets = [slots.realigned(jet, None, axes.total) for jet in jets]
+            found[()] = [jet.value for jet in jets]
+            for index in (index for index in indices if index and index[0] in entries):
+                found[index] = [_term(jet, len(index), entries.index(index[0])) for jet in jets]
+        if () in indices and () not in found:
+            found[()] = [jet.value for jet in self._run(Space(0), [])]
+        return found
 
-        return [
-            [leaf(i, len(index), recipe) for i in range(len(jets))]
-            for index, recipe in zip(indices, recipes)
-        ]
-
-    def summed(self, order: int, stencil: Stencil) -> tuple[list[Jet], Values]:
+    def summed(
+        self, order: int, stencil: Stencil, mirrored: bool = False
+    ) -> tuple[list[Jet], Values]:
         """The jets, and the stencil's weighted sum of derivatives of this order."""
+        if stencil.partners is not None:
+            return self._with_partners(stencil)
         weights, factor = stencil.weights, float(math.factorial(order))
         if isinstance(weights, np.ndarray) and (weights == weights[0]).all():
             weights, factor = None, factor * stencil.weights[0].item()
-        space = Space(order, stencil.directions.total, True, weights)
+        space = Space(order, stencil.directions.total, True, weights, mirrored)
         jets = self.jets(space, stencil.directions.seeds(space, self.xs))
         return jets, [times(jet.top, factor, jet.value) for jet in jets]
 
+    def _with_partners(self, stencil: Stencil) -> tuple[list[Jet], Values]:
+        """As v moves towards w, v H v changes by 2 v H w. No v H v is added in and taken away."""
+        directions, weights, partners = stencil
+        if self.is_reversed:
+            return self._pair_by_pair(stencil)
+        layouts: list[slots.Slots] = []
+
+        def halves(values: Array) -> tuple[Values, Values]:
+            jets, totals = self.summed(2, Stencil(directions._replace(values=values), weights / 2))
+            layouts.extend(jet.slots for jet in jets)
+            return totals, [[(jet.value, jet.along) for jet in jets], self.aux]
+
+        values = jnp.asarray(directions.values, dtype := jnp.result_type(partners, *self.xs))
+        _, totals, (parts, self.aux) = jax.jvp(
+            halves, [values], [jnp.asarray(partners, dtype)], has_aux=True
+        )
+        jets = [Jet(value, along, None, where) for (value, along), where in zip(parts, layouts)]
+        return jets, [t if is_inexact(t) else times(None, 1, y.value) for t, y in zip(totals, jets)]
+
+    def _pair_by_pair(self, stencil: Stencil) -> tuple[list[Jet], Values]:
+        (directions, weights, partners), size = stencil, self._axes().total
+
+        def slopes(direction: Array, f: Expansion) -> Values:
+            space = Space(1, 1)
+            return [
+                _term(y, 1, 0)
+                for y in f._run(space, Directions(1, direction[None]).seeds(space, f.xs))
+            ]
+
+        one = lambda pair: slopes(pair[1], self._of(partial(slopes, pair[0])))
+        firsts, seconds = (directions.matrix(v, size) for v in (directions.values, partners))
+        terms = lax.map(one, (firsts, seconds * weights[:, None]))
+        return self._dense(Space(1, directions.total), directions), [t.sum(0) for t in terms]
+
     def twice(self, first: Stencil, second: Stencil) -> Values:
         """One Laplacian of another."""
-
-        def once(*args: Value) -> Values:
-            inner = replace(self, fixed=[*args[: len(self.fixed)]], xs=[*args[len(self.fixed) :]])
-            return [*inner.summed(2, first)[1], *inner.aux]
-
-        jaxpr = tracing.trace(once, self.jaxpr.in_avals).jaxpr
-        body, closed_over = jaxprs.without_tracers(jaxpr)
-        outer = replace(self, jaxpr=body, fixed=[*closed_over, *self.fixed])
+        outer = self._of(lambda f: f.summed(2, first)[1])
         totals, self.aux = outer.summed(2, second)[1], outer.aux
         return totals
 
-    def gradient(self, jet: Jet, stencil: Stencil) -> Values:
-        first = slots.realigned(jet, None, stencil.directions.total).along[0]
-        if first is not None and stencil.to_gradient is not None:
-            to_gradient = stencil.to_gradient.astype(first.dtype)
-            first = jnp.tensordot(to_gradient, first, 1, precision="highest")
-        return self._like_point(first, jet.value)
+    def biharmonic(self) -> Values:
+        """In the plane, most functions have a way with half the work of two Laplacians."""
+        size = self._axes().total
+        if size == 1:
+            return self.partials([(0,) * 4])[0]
+        with suppress(NotMirrored):
+            if size == 2:
+                return self.summed(4, stencils.for_plane_biharmonic(), mirrored=True)[1]
+        return self.twice(*[stencils.for_laplacian(np.ones(size))] * 2)
+
+    def gradient(self, jet: Jet) -> Values:
+        """From a jet along all the axes."""
+        return self._like_point(slots.realigned(jet, None, self._axes().total).along[0], jet.value)
 
     def diagonal(self) -> list[Values]:
         axes = self._axes()
@@ -205,9 +285,27 @@ class Expansion:
         return total
 
 
-def _term(jet: Jet, order: int, row: int, factor: float) -> Array:
-    rows = jet.along[order - 1]
-    return times(None if rows is None else rows[row], factor, jet.value)
+def _split(index: Index) -> tuple[Index, Index]:
+    """(the derivatives in the other variables, those in its last)."""
+    return tuple(i for i in index if i != index[-1]), (index[-1],) * index.count(index[-1])
+
+
+def _groups(indices: Sequence[Index]) -> list[list[Index]]:
+    """Mixed partials that are expanded together: each first part along each last variable."""
+    by_orders = defaultdict[tuple[int, int], list[list[Index]]](lambda: [[]])
+    for index in sorted(set(indices)):
+        groups = by_orders[len(index), index.count(index[-1])]
+        firsts, lasts = map(set, zip(*map(_split, [*groups[-1], index])))
+        if len(firsts) * len(lasts) > _WASTE * (len(groups[-1]) + 1):
+            groups.append([])
+        groups[-1].append(index)
+    return [group for groups in by_orders.values() for group in groups]
+
+
+def _term(jet: Jet, order: int, row: int) -> Array:
+    """A derivative along one direction."""
+    rows = rows.parts if isinstance(rows := jet.along[order - 1], Bundle) else rows
+    return times(None if rows is None else rows[row], float(math.factorial(order)), jet.value)
 
 
 def times(coefficient: Value, factor: float, like: Value) -> Array:

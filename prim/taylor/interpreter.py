@@ -13,10 +13,10 @@ from jax import lax
 from jax.extend import source_info_util
 
 from prim.core.series import Line, Series, Tangents, is_control, is_like_a_power, opens
-from prim.graph import autodiff, bodies, jaxprs, walker
+from prim.graph import autodiff, bodies, index_maps, jaxprs, walker
 from prim.graph.batch_axes import is_entrywise
 from prim.graph.bodies import form_of
-from prim.graph.constants import Constants
+from prim.graph.constants import Constants, with_decisions
 from prim.graph.dataflow import among, dependents, shape_of, uses_references
 from prim.graph.equations import calculus_of, is_regular, scope_for_derivatives, traits_of
 from prim.graph.traits import Calculus, Form
@@ -62,7 +62,7 @@ class Interpreter:
         """The results, as jets or as arrays."""
         if self.space.order > 4:
             jaxpr = with_trees(walker.splice(jaxpr, opens))
-        jaxpr = walker.inline(jaxpr, opens)
+        jaxpr = with_decisions(walker.inline(jaxpr, opens))
         if self.space.is_stacked:
             jaxpr = distributed(jaxpr, tuple(isinstance(x, Jet) for x in args))
         scope = _Scope(self, Constants(jaxpr))
@@ -98,8 +98,20 @@ class NoSeries(Exception):
         self.eqn = eqn
 
 
+class NotMirrored(Exception):
+    """An equation has no recurrence for even and odd parts."""
+
+
 def _is_foreign(eqn: Eqn) -> bool:
     return form_of(eqn) is Form.CUSTOM or calculus_of(eqn) is Calculus.UNKNOWN
+
+
+def _is_linear(eqn: Eqn, xs: Values) -> bool:
+    """Whether each coefficient of its results is a linear map of its operands' of that order."""
+    calculus, jets = calculus_of(eqn), [isinstance(x, Jet) for x in xs]
+    if calculus in (Calculus.BILINEAR, Calculus.QUOTIENT):
+        return sum(jets) == 1 and (jets[0] or calculus is Calculus.BILINEAR)
+    return calculus in (Calculus.LINEAR, Calculus.PIECEWISE)
 
 
 def _is_modest(c: Value) -> bool:
@@ -138,7 +150,7 @@ class _Scope:
             with scope_for_derivatives(eqn):
                 return self._chained(eqn, xs) or self._on_jets(eqn, list(map(self.jet, xs)))
         except Exception as error:
-            if _is_foreign(eqn) and not isinstance(error, MemoryError):
+            if _is_foreign(eqn) and not isinstance(error, (MemoryError, NotMirrored)):
                 raise NoSeries(eqn) from error
             raise
 
@@ -227,11 +239,26 @@ class _Scope:
             linear = lambda xs: self._slot_by_slot(eqn, xs)[0]
             if (found := sparse_product(self.space, eqn, xs, linear)) is not None:
                 return [found]
+        if self.space.mirrored and not _is_linear(eqn, xs):
+            return [self._mirrored_product(eqn, xs)]
         return self._slot_by_slot(eqn, xs)
+
+    def _mirrored_product(self, eqn: Eqn, xs: Values) -> Jet:
+        if calculus_of(eqn) is not Calculus.BILINEAR or (len(xs), len(eqn.outvars)) != (2, 1):
+            raise NotMirrored
+        space, (x, y), multiply = self.space, xs, lambda a, b: jaxprs.bind(eqn, [a, b])[0]
+        left, right = ([space.lift(z.value), *z.along, None] for z in xs)
+        *along, last = (space.dot(left, right[k::-1], multiply) for k in range(1, space.order + 1))
+        top = space.dot([x.top, x.value], [y.value, y.top], multiply)
+        return Jet(
+            multiply(x.value, y.value), tuple(along), add_all([top, space.total(last, None)])
+        )
 
     def _slot_by_slot(self, eqn: Eqn, xs: Values) -> Values:
         space, count = self.space, self.space.count or 1
         values = jaxprs.bind(eqn, list(map(_value, xs)))
+        if self.constants.may_leave_range(eqn):  # then its derivatives are those of `jax.grad`
+            eqn = index_maps.as_its_transpose(eqn)
         is_sum = eqn.primitive is lax.reduce_sum_p and slots.are_few(xs[0].slots, count)
         if is_sum and any(xs[0].slots.shape[axis + 1] > 1 for axis in eqn.params["axes"]):
             along, out_slots = slots.summed(xs[0], eqn.params["axes"], count)

@@ -1,6 +1,6 @@
 """A value's Taylor coefficients along many directions at once."""
 
-import itertools
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
@@ -29,16 +29,11 @@ class Bundle:
         parts = tuple(parts)
         return Bundle(parts) if compact(parts) else None
 
-    def _pairs(self, other: Value) -> Value:
-        return zip(
-            self.parts, other.parts if isinstance(other, Bundle) else itertools.repeat(other)
-        )
+    def __add__(self, other: "Bundle") -> Value:
+        return Bundle.of(map(add_all, zip(self.parts, other.parts)))
 
-    def __add__(self, other: Value) -> Value:
-        return Bundle.of(map(add_all, self._pairs(other)))
-
-    def __mul__(self, other: Value) -> Value:
-        return Bundle.of(None if a is None or b is None else a * b for a, b in self._pairs(other))
+    def __mul__(self, factor: float) -> Value:
+        return Bundle.of(None if part is None else part * factor for part in self.parts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,12 +63,20 @@ class Space:
 
     The top coefficient enters every equation linearly, so a weighted sum of it over the directions
     can be propagated in its place (collapsed Taylor mode, arXiv 2505.13644).
+
+    Attributes:
+        weights: of each direction in that sum; None means 1.
+        mirrored: whether the last two directions stand for a + b and a - b, and hold the even and
+            the odd part of their coefficients.
+        is_inner: whether the coefficients will be expanded again, in other variables.
     """
 
     order: int
     count: int | None = None
     collapsed: bool = False
-    weights: Value = None  # of each direction in that sum; None means 1
+    weights: Value = None
+    mirrored: bool = False
+    is_inner: bool = False
 
     @property
     def depth(self) -> int:
@@ -100,7 +103,28 @@ class Space:
         """A value that is the same for all slots, so that it multiplies a coefficient."""
         if x is None or self.count is None:
             return x
+        if self.mirrored:
+            return Bundle((x,) * (self.count - 1) + (None,))
         return x[None] if self.is_stacked else Bundle((x,) * self.count)
+
+    def dot(
+        self,
+        xs: Iterable[Value],
+        ys: Iterable[Value],
+        multiply: Callable[..., Value] = operator.mul,
+    ) -> Value:
+        """The sum of the products of coefficients, slot by slot."""
+
+        def product(x: Value, y: Value) -> Value:
+            if x is None or y is None or not isinstance(x, Bundle):
+                return None if x is None or y is None else multiply(x, y)
+            parts = list(map(product, x.parts, y.parts))
+            if self.mirrored:
+                odd = add_all(map(product, x.parts[-2:], y.parts[:-3:-1]))
+                parts[-2:] = add_all(parts[-2:]), odd
+            return Bundle.of(parts)
+
+        return add_all(map(product, xs, ys))
 
     def from_rows(self, rows: Value, slots: np.ndarray | None = None) -> Value:
         """The coefficient that has one row of an array for each slot."""
@@ -142,9 +166,10 @@ class Space:
 
 def _weighted(coefficient: Value, weights: Value) -> Value:
     """A direction of weight 0 is there for the gradient alone, and may be infinite at the top."""
-    if coefficient is None:
+    is_known = not isinstance(weights, jax.core.Tracer)
+    if coefficient is None or (is_known and not np.any(weights)):
         return None
-    if not isinstance(weights, jax.core.Tracer) and not np.all(weights):
+    if is_known and not np.all(weights):
         coefficient = jnp.where(weights != 0, coefficient, 0)
     return coefficient * weights.astype(coefficient.dtype)
 

@@ -253,7 +253,7 @@ def value_grad_laplacian(
     def all_three(f: Expansion, weights: Value, _: None) -> tuple[Values, Values, Values]:
         stencil = stencils.for_laplacian(weights, spanning=True)
         jets, totals = f.summed(2, stencil)
-        return [jet.value for jet in jets], [f.gradient(jet, stencil) for jet in jets], totals
+        return [jet.value for jet in jets], [f.gradient(jet) for jet in jets], totals
 
     def take(point: Point) -> Found:
         (values, slopes, totals), aux = _weighted(name, point, weights, None, None, all_three)
@@ -280,10 +280,10 @@ def biharmonic(
     samples = _samples("biharmonic", samples, key)
 
     def total(f: Expansion, flat: Value, key: Any) -> Values:
-        if samples is None and (weights is not None or len(flat) > 3):
-            return f.twice(*[stencils.for_laplacian(flat)] * 2)
+        if samples is None and weights is None:
+            return f.biharmonic()
         if samples is None:
-            return f.summed(4, stencils.for_biharmonic(len(flat)))[1]
+            return f.twice(*[stencils.for_laplacian(flat)] * 2)
         if weights is None:
             return f.summed(4, stencils.sampled_biharmonic(len(flat), samples, key))[1]
         one = lambda keys: (f.twice(*(stencils.probe(flat, key) for key in keys)), f.aux)

@@ -18,7 +18,7 @@ class Directions(NamedTuple):
     """A matrix with a row for each direction and a column for each entry of the point.
 
     Only its nonzeros are stored, each with its row and column. Without those, `values` is the
-    matrix itself, which is traced.
+    matrix itself.
     """
 
     total: int
@@ -27,14 +27,18 @@ class Directions(NamedTuple):
     columns: np.ndarray | None = None
 
     @staticmethod
-    def of(matrix: Value) -> "Directions":
-        if not isinstance(matrix, np.ndarray):
-            return Directions(len(matrix), matrix)
+    def of(matrix: np.ndarray) -> "Directions":
         return Directions(len(matrix), matrix[matrix != 0], *np.nonzero(matrix))
 
     @staticmethod
     def axes(entries: np.ndarray) -> "Directions":
         return Directions(len(entries), np.ones(len(entries)), np.arange(len(entries)), entries)
+
+    def matrix(self, values: Value, size: int) -> Array:
+        """With these values in the place of its own."""
+        if self.rows is None:
+            return jnp.asarray(values)
+        return jnp.zeros((self.total, size)).at[self.rows, self.columns].set(values)
 
     def seeds(self, space: Space, leaves: Values) -> Values:
         """A jet for each of the point's arrays, or the array if no direction moves it."""

@@ -15,6 +15,7 @@ from prim.graph import autodiff, compat, jaxprs, walker
 from prim.graph.bodies import CONTROL, bodies_of, form_of
 from prim.graph.calls import call_of
 from prim.graph.dataflow import among, dependents
+from prim.graph.equations import is_random, is_threefry
 from prim.graph.traits import Calculus, Layout, primitive_traits
 from prim.graph.types import Eqn, Jaxpr, Mask, Values, Var
 from prim.taylor.contractions import in_chunks
@@ -39,6 +40,8 @@ def require_tile(tile: Any) -> None:
 
 
 def tile_size(tile: int | str, jaxpr: Jaxpr, size: int, batched: Mask | None = None) -> int:
+    if any(is_random(eqn) and not is_threefry(eqn) for eqn in walker.equations(jaxpr)):
+        return size  # its bits depend on the batch that they are drawn in
     if tile != "auto":
         return int(tile)
     if not isinstance(size, int):

@@ -414,7 +414,7 @@ def _taylor(function: Primitive | str, params: Value, x: float, count: int) -> l
     step = 2.0**-30
     with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False):
         jaxpr = jax.make_jaxpr(coefficients)()
-        *found, beside = Constants(jaxpr).value(jaxpr.outvars[0]).tolist()
+        *found, beside = Constants(jaxpr, decides=True).value(jaxpr.outvars[0]).tolist()
     slope = (beside - found[0]) / step
     is_kink = count > 1 and not math.isclose(slope, found[1], rel_tol=1e-3, abs_tol=1e-3)
     return found if all(map(math.isfinite, found)) and not is_kink else None

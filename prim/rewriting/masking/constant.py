@@ -141,7 +141,7 @@ class Constancy:
         if isinstance(atom, Literal):
             return _in_constant(atom.val)
         if atom not in self._held:
-            self._held[atom] = _in_constant(self.constants.narrow(atom, compiles=False))
+            self._held[atom] = _in_constant(self.constants.narrow(atom, if_cheap=True))
         return self._held[atom] or (Held.NONE if atom in self.active else Held.FINITE)
 
     def want(self, outputs: Mask) -> bool:

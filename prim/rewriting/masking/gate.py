@@ -43,7 +43,7 @@ def _is_a_scaling(eqn: Eqn, plan: Discards) -> bool:
     if eqn.primitive not in (lax.mul_p, lax.div_p, lax.dot_general_p):
         return False
     is_quotient = eqn.primitive is lax.div_p
-    factors = compact(plan.constants.narrow(x, compiles=False) for x in eqn.invars[is_quotient:])
+    factors = compact(plan.constants.narrow(x, if_cheap=True) for x in eqn.invars[is_quotient:])
     return any(np.isfinite(x).all() and (x.all() or not is_quotient) for x in factors)
 
 

@@ -60,7 +60,7 @@ class Zeros:
     def may(self, atom: Atom, as_logit: bool = False) -> bool:
         if not self._is_fixed(atom):
             return (atom, as_logit) in self._sources
-        value = self._constants.narrow(atom, compiles=False)
+        value = self._constants.narrow(atom, if_cheap=True)
         return value is None or bool(np.any(_is_marked(value, as_logit)))
 
     def _is_fixed(self, atom: Atom) -> bool:
