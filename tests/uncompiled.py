@@ -23,7 +23,8 @@ def _broadcast_in_dim(x, *, shape, broadcast_dimensions, **_):
     return np.broadcast_to(x, shape)
 
 
-def _dot_general(x, y, *, dimension_numbers, **_):
+def _dot_general(x, y, *, dimension_numbers, preferred_element_type, **_):
+    x = x.astype(np.result_type(x, preferred_element_type or x))
     (x_summed, y_summed), (x_batch, y_batch) = dimension_numbers
     shared = dict(zip((*y_summed, *y_batch), (*x_summed, *x_batch)))
     left, right = range(x.ndim), [shared.get(a, x.ndim + a) for a in range(y.ndim)]
@@ -76,10 +77,12 @@ def _scatter(write, x, indices, updates, *, dimension_numbers, mode, **_):
 def _while(*xs, cond_jaxpr, body_jaxpr, cond_nconsts, body_nconsts):
     split = cond_nconsts + body_nconsts
     tested, used, carry = xs[:cond_nconsts], xs[cond_nconsts:split], xs[split:]
-    while (going := _program(cond_jaxpr)([*tested, *carry])[0]).any():  # under vmap, one for each
+    for _ in range(100_000):
+        if not (going := _program(cond_jaxpr)([*tested, *carry])[0]).any():  # one for each example
+            return carry
         pairs = zip(_program(body_jaxpr)([*used, *carry]), carry)
         carry = [np.where(going.T, new.T, old.T).T for new, old in pairs]
-    return carry
+    raise TimeoutError("a while_loop does not end")
 
 
 def _scan(eqn, xs):
@@ -177,7 +180,9 @@ def _step(eqn):
         return partial(_scan, eqn)
     if name in ("remat2", "custom_vjp_call", "custom_linear_solve", "closed_call"):
         return _program(bodies.bodies_of(eqn)[0])
-    if name not in _RULES or not all(_is_numpy(atom.aval) for atom in eqn.invars):
+    is_of_integers = name in ("div", "pow") and eqn.outvars[0].aval.dtype.kind in "iu"
+    is_applied = name == "scatter" and params["update_jaxpr"] is not None
+    if name not in _RULES or is_of_integers or is_applied or not all(_is_numpy(atom.aval) for atom in eqn.invars):
         return partial(jaxprs.bind, eqn)  # JAX compiles this one primitive, once for each shape
     shape = {"shape": eqn.outvars[0].aval.shape} if name == "gather" else {}
     rule = _ENTRYWISE.get(name) or partial(_RULES[name], **params, **shape)

@@ -1,0 +1,48 @@
+"""Run the corpus in a process for each core, and list what disagrees with plain JAX.
+
+python tests/corpus
+python tests/corpus --seed 1 --only linalg
+"""
+
+import argparse
+import multiprocessing
+import re
+import sys
+import traceback
+from collections import Counter
+from pathlib import Path
+
+sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("", "fuzz")]
+
+import conftest  # noqa: E402, F401
+import jax  # noqa: E402
+
+jax.config.update("jax_enable_x64", True)
+
+import comparison  # noqa: E402
+
+
+def outcome(case):
+    try:
+        return case, "agrees" if comparison.check(case) else "JAX has no such derivative", ""
+    except Exception as error:
+        return case, "FAILS", " ".join(traceback.format_exception_only(error)[0].split())[:200]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="which tool meets which context")
+    parser.add_argument("--only", default="", help="a regular expression for the cases' names")
+    parser.add_argument("--start", type=int, default=0)
+    parser.add_argument("--stop", type=int)
+    parser.add_argument("--processes", type=int)
+    options, counts = parser.parse_args(), Counter()
+    cases = [case for case in comparison.cases(options.seed) if re.search(options.only, str(case))]
+    cases = sorted(cases[options.start : options.stop])  # one function's cases share compilations
+    with multiprocessing.get_context("spawn").Pool(options.processes, maxtasksperchild=40) as pool:
+        for case, verdict, message in pool.imap_unordered(outcome, cases, 9):
+            counts[verdict] += 1
+            if message:
+                print(case, message, flush=True)
+    print(dict(counts))
+    sys.exit("FAILS" in counts)

@@ -1,0 +1,136 @@
+"""Each of prim's tools beside plain JAX.
+
+A tool gives pairs of functions of the point: prim's, and JAX's for a choice of its modes.
+"""
+
+from contextlib import ExitStack
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from contexts import N
+from programs import METHODS
+
+import prim
+
+WEIGHTS = np.cos(np.arange(N, dtype=np.float32))
+
+
+def _scalar(f):
+    return lambda x: (y := f(x)) @ WEIGHTS + y[0] * y[-1]
+
+
+def _derivative(f, order, modes):
+    """`modes` are those of the first derivative and of the others."""
+    for k in range(order):
+        f = modes[k > 0](f)
+    return f
+
+
+def _along(f, x, directions, modes):
+    """A derivative in one step along each direction."""
+    g = lambda *steps: f(x + sum(s * d for s, d in zip(steps, directions)))
+    for k in range(len(directions)):
+        g = modes[k > 0](g, k)
+    return g(*[jnp.zeros((), x.dtype)] * len(directions))
+
+
+def rewrite(f, x, rng):
+    """What f closes over changes after the first call."""
+    settings = {"factor": 3.0}
+    repaired = prim.rewrite(lambda x: settings["factor"] * _scalar(f)(x))
+    jax.eval_shape(repaired, x)
+    settings["factor"] = 1.0
+    yield prim.rewrite(f), lambda x, modes: f(x)
+    yield jax.hessian(repaired), lambda x, modes: _derivative(_scalar(f), 2, modes)(x)
+
+
+def laplacian(f, x, rng):
+    """The weights are a diagonal, a matrix, or one with no diagonal beside a huge pure partial."""
+    kind, g = rng.integers(4), _scalar(f)
+    weights = np.eye(N) if kind == 0 else (rng.random((N, N)) < 0.3) * rng.normal(size=(N, N))
+    weights = np.float32(weights * (1 - (kind > 1) * np.eye(N)))
+    g = _beside_a_large_term(g, x) if kind > 1 else g
+    weights = (weights + weights.T) / 2
+
+    def found(x):
+        traced = weights * (1 + 0 * jax.lax.stop_gradient(x[0])) if kind == 3 else weights
+        return prim.value_grad_laplacian(g, weights=traced)(x)
+
+    def expected(x, modes):
+        return g(x), modes[0](g)(x), (weights * _derivative(g, 2, modes)(x)).sum()
+
+    yield found, expected
+
+
+def _beside_a_large_term(f, x):
+    return lambda y: f(y) + 1e13 * ((y / x) ** 4).sum()
+
+
+def partials(f, x, rng):
+    i, j = rng.choice(4, 2, replace=False).tolist()
+    indices, g, axes = [(i, j), (i, i, j)], _beside_a_large_term(_scalar(f), x), np.eye(N, dtype=x.dtype)
+    expected = lambda x, modes: tuple(_along(g, x, axes[[*index]], modes) for index in indices)
+    yield prim.partials(g, indices), expected
+
+
+def biharmonic(f, x, rng):
+    """In a plane, beside a huge f_xxxy."""
+    plane = np.asarray(rng.normal(size=(2, N)), x.dtype) * x
+    g = lambda x: lambda p: _scalar(f)(x + p @ plane) + 1e13 * p[0] ** 3 * p[1]
+    origin = np.zeros(2, x.dtype)
+    expected = lambda x, modes: jnp.einsum("iijj", _derivative(g(x), 4, modes)(origin))
+    yield lambda x: prim.biharmonic(g(x))(origin), expected
+
+
+def batch_mean(f, x, rng):
+    labels, scales = np.array([True, True, False, True]), np.linspace(0.9, 1, 4, dtype=x.dtype)
+    one = lambda x: lambda row: _scalar(f)(x * row[0]) + (x / x.dtype.type(units)).sum() * row[1]
+    units = x.max()
+    tiled = lambda x: prim.batch_mean(one(x), (scales, labels), tile=2)
+    plain = lambda x: jax.vmap(one(x))((scales, labels)).mean()
+    expected = lambda x, modes: modes[0](plain)(x)
+    yield (jax.grad if rng.random() < 0.5 else prim.jacobian)(tiled), expected
+
+
+def _by(method):
+    def forced(operator):
+        def run(x):
+            with ExitStack() as stack:
+                for patch in METHODS[method]:
+                    stack.enter_context(mock.patch.object(*patch))
+                return operator(x).todense()
+
+        return run
+
+    def tool(f, x, rng):
+        g = lambda x: f(x) ** 2 @ WEIGHTS
+        yield forced(prim.jacobian(f, sparse=True)), lambda x, modes: modes[0](f)(x)
+        yield forced(prim.hessian(g, sparse=True)), lambda x, modes: _derivative(g, 2, modes)(x)
+
+    tool.__name__ = ["coloring", "assembly", "assembly_in_pieces"][method]
+    return tool
+
+
+def nlp(f, x, rng):
+    objective, multipliers = lambda x: f(x.astype(dtype))[0], np.float64(WEIGHTS)
+    dtype, constraints = x.dtype, lambda x: f(x.astype(dtype)).astype(float)
+
+    def found(x):
+        problem = prim.nlp(objective, constraints, x)
+        jacobian, hessian = np.zeros((2, N, N))
+        np.add.at(jacobian, problem.jacobianstructure(), problem.jacobian(x))
+        np.add.at(hessian, problem.hessianstructure(), problem.hessian(x, multipliers, 0.5))
+        return problem.gradient(x), jacobian, hessian
+
+    def expected(x, modes):
+        lagrangian = lambda x: objective(x) / 2 + constraints(x) @ multipliers
+        hessian = _derivative(lagrangian, 2, modes)(x)
+        return modes[0](objective)(x), modes[0](constraints)(x), jnp.tril(hessian)
+
+    found.is_eager = True
+    yield found, expected
+
+
+TOOLS = [rewrite, laplacian, partials, biharmonic, batch_mean, *map(_by, range(3)), nlp]
