@@ -5,7 +5,7 @@ rule. A call with no rule behind it has its body differentiated; that body is ma
 higher order follows.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from prim.core.primitive import BoundCall, memoized
 from prim.core.signature import Rule, cotangent_name
 from prim.core.tangent import Tangent
 from prim.core.templates import Template
-from prim.graph import autodiff, compat, tracing
+from prim.graph import autodiff, caching, compat, fingerprint, tracing
 from prim.graph.compat import Settings
 from prim.graph.dataflow import among, dependents, is_inexact
 from prim.graph.tracing import Traced
@@ -28,6 +28,7 @@ from prim.graph.types import Aval, Flat, Jaxpr, Mask, Values
 from prim.graph.values import compact, masked, present, selected, spread
 
 Key = tuple[str, int]  # one array: the name a rule knows it by, and its place in that pytree
+RuleKey = tuple[str, tuple[Key, ...], tuple[Key, ...]]  # its role, its operands and its results
 
 
 class Site:
@@ -38,6 +39,7 @@ class Site:
     ) -> None:
         self.op, self.rules, self.settings = op, dict(op.rules), settings
         self.templates = dict(zip(op.signature.names, given))
+        self._traced_rules: dict[RuleKey, Application] = {}
         keys = [key for name in op.signature.names for key in self.keys(name)]
         self.avals: dict[Key, Aval] = dict(zip(keys, avals, strict=True))
         with settings.entered():
@@ -48,6 +50,15 @@ class Site:
             for key in self.keys(name):
                 self.avals[self.cotangent_key(key)] = self.avals[key].to_tangent_aval()
         self.forward = Application(self, "op", keys, self.keys("out"), body)
+
+    def agrees_with(self, new: "Site") -> bool:
+        """Whether a later trace of a user's op has the same body, and the same rules so far."""
+        pairs = list(self._traced_rules.items())
+        return (
+            self.templates == new.templates
+            and self.forward.fingerprint == new.forward.fingerprint
+            and all(old.fingerprint == new._trace_rule(*key).fingerprint for key, old in pairs)
+        )
 
     def keys(self, name: str) -> list[Key]:
         return [(name, i) for i in range(templates.count(self.templates[name]))]
@@ -100,10 +111,12 @@ class Site:
 
     def rule_call(self, role: str, known: Iterable[Key], wanted: tuple[Key, ...]) -> "Application":
         needs = self.needs(role)
-        return self._rule_call(role, tuple(key for key in known if key[0] in needs), wanted)
+        asked = role, tuple(key for key in known if key[0] in needs), wanted
+        if asked not in self._traced_rules:
+            self._traced_rules[asked] = self._trace_rule(*asked)
+        return self._traced_rules[asked]
 
-    @memoized
-    def _rule_call(
+    def _trace_rule(
         self, role: str, keys: tuple[Key, ...], wanted: tuple[Key, ...]
     ) -> "Application":
         run: Flat = partial(self._run_rule, role, keys, wanted)
@@ -180,9 +193,22 @@ class Application(BoundCall):
                 f"{self.name} closes over a value that JAX is tracing, which its rules cannot see. "
                 "Pass the value to the op as an input."
             )
+        self.fingerprint: Hashable = None
+        if not op.is_ours:  # what a user's function closes over may change
+            self._body = caching.owned(body)
+            try:
+                self.fingerprint = tuple(out_keys), fingerprint.of_jaxpr(self._body)
+            except TypeError:  # it closes over a random key
+                self.fingerprint = object()
 
     def body(self) -> Jaxpr:
         return self._body
+
+    @memoized
+    def compiled(self) -> Callable[..., Values]:
+        if self.is_ours:
+            return jax.jit(self.run)
+        return caching.compiled(self.run, list(self.in_avals), is_traced=False)
 
     def attributes(self) -> dict[str, object]:
         return self.site.attributes()

@@ -1,6 +1,7 @@
-"""Call an op: as one equation while JAX traces, and through a cached `jit` otherwise."""
+"""Call an op: as one equation, which for prim's own ops outside a trace is in a cached `jit`."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
@@ -11,15 +12,43 @@ from prim.core import templates
 from prim.core.binding import Site
 from prim.core.definition import Definition
 from prim.core.templates import Template
-from prim.graph import compat
+from prim.graph import caching, compat
 from prim.graph.compat import Settings
+from prim.graph.types import Aval
+
+SiteKey = tuple[Definition, tuple[Template, ...], tuple[Aval, ...], Settings]
 
 _site = lru_cache(maxsize=8192)(Site)
+_users_slot = caching.slots(1024)
+# While a user's op is traced again: its site, and those of the users' ops that this has called.
+_reached: ContextVar[list[SiteKey] | None] = ContextVar("reached", default=None)
 
 
 def forget_traces() -> None:
     """For when an op gets a rule: any op's body or rules may have called it."""
     _site.cache_clear()
+    _users_slot.cache_clear()
+
+
+def _users_site(*key: Any) -> Site:
+    """What a user's op and its rules close over may have changed, so they are traced again.
+
+    Ops may call each other in a cycle. So each that is reached is checked once, with the others
+    taken as they were, and if one has changed then all are dropped.
+    """
+    if (reached := _reached.get()) is not None:
+        reached += [key] * (key not in reached)
+    elif _users_slot(key):
+        token = _reached.set(reached := [key])
+        try:
+            is_current = all(old.agrees_with(Site(*k)) for k in reached for old in _users_slot(k))
+        except Exception:  # a rule may raise anything, and will again if it is asked for
+            is_current = False
+        finally:
+            _reached.reset(token)
+        for stale in () if is_current else reached:
+            _users_slot(stale).clear()
+    return caching.kept(_users_slot, lambda: key, lambda: Site(*key))
 
 
 def call(op: Definition, arguments: Sequence[Any]) -> Any:
@@ -39,6 +68,8 @@ def run(op: Definition, *arguments: Any) -> Any:
             f"{op.name}: {op.signature.names[len(given)]} must be known while tracing, "
             f"but holds {error}. Pass plain Python values, or mark it static in jax.jit."
         ) from None
+    if not op.is_ours:
+        return _bind(op, tuple(given), arrays)
     for array in arrays:
         if isinstance(array, jax.core.Tracer):
             return _bind(op, tuple(given), arrays)
@@ -52,7 +83,7 @@ def _bind(op: Definition, given: tuple[Template, ...], arrays: Sequence[Any]) ->
         # In shard_map all operands vary alike, so that all cotangents do.
         arrays = [compat.vary(x, varying) for x in arrays]
         avals = tuple(map(jax.typeof, arrays))
-    site = _site(op, given, avals, Settings.current())
+    site = (_site if op.is_ours else _users_site)(op, given, avals, Settings.current())
     return templates.fill(site.templates["out"], site.forward(*arrays))
 
 

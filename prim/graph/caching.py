@@ -14,7 +14,11 @@ import numpy as np
 from prim.graph import compat, fingerprint, jaxprs, walker
 from prim.graph.types import Jaxpr, Value, Values
 
+Slots = Callable[[Hashable], Values]  # a list for each of the latest keys, which is empty at first
+slots = lambda size: lru_cache(size)(lambda key: list[Value]())
+
 _LARGE = 2**20  # entries of constants. Few programs with more are kept.
+_slot, _large_slot = slots(64), slots(4)
 
 
 def run_compiled(
@@ -22,7 +26,7 @@ def run_compiled(
 ) -> Value:
     """`compute(jaxpr, args)`, for which `key` stands.
 
-    Its jaxpr takes the tracers and the random keys that this one closes over as its first inputs.
+    Its jaxpr takes the tracers, references and random keys that this one closes over, first.
     """
     body, lifted = jaxprs.lifted(walker.splice(jaxpr, _holds_constants), _has_no_bytes)
     args, has_rule = [*lifted, *args], fingerprint.has_users_rule(body)
@@ -30,12 +34,12 @@ def run_compiled(
     if isinstance(jnp.zeros(1), jax.core.Tracer) or (has_rule and is_traced):
         return compute(body, args)  # an outer `jit` compiles it, or a rule may yet be asked for
     settings, avals = compat.Settings.current(), tuple(map(jax.typeof, args))
-    make = partial(_compiled, lambda *xs: compute(body, list(xs)), args, is_traced)
+    make = partial(compiled, lambda *xs: compute(body, list(xs)), args, is_traced)
     if has_rule:
         return make()(*args)
-    slots = _large_slot if sum(var.aval.size for var in body.constvars) > _LARGE else _slot
+    is_large = sum(var.aval.size for var in body.constvars) > _LARGE
     whole = lambda: (key, settings, avals, is_traced, fingerprint.of_jaxpr(body))
-    return _kept(slots, whole, make)(*args)
+    return kept(_large_slot if is_large else _slot, whole, make)(*args)
 
 
 def _holds_constants(eqn: Value) -> bool:
@@ -43,23 +47,30 @@ def _holds_constants(eqn: Value) -> bool:
 
 
 def _has_no_bytes(x: Value) -> bool:
-    return isinstance(x, jax.core.Tracer) or not isinstance(jax.typeof(x).dtype, np.dtype)
+    return isinstance(x, (jax.core.Tracer, jax.Ref)) or not isinstance(
+        jax.typeof(x).dtype, np.dtype
+    )
 
 
-def _compiled(f: Callable[..., Value], args: Values, is_traced: bool) -> Callable[..., Value]:
+def compiled(f: Callable[..., Value], args: Values, is_traced: bool) -> Callable[..., Value]:
     """Programs that differ only in their constants, such as new weights, share one executable."""
     traced, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
     program, constants = jaxprs.lifted(owned(walker.inline(traced)), lambda _: True)
-    with jax.core.eval_context():  # their owner may also delete them
-        constants, tree = jax.device_put(constants, may_alias=False), jax.tree.structure(shapes)
+    with jax.core.eval_context():
+        constants = [jax.device_put(x) if isinstance(x, np.ndarray) else x for x in constants]
     make = lambda: jax.jit(lambda *xs: jaxprs.evaluate(program, xs, jaxprs.keeping_sources()))
-    run = _kept(_slot, lambda: (is_traced, fingerprint.of_jaxpr(program, rules=is_traced)), make)
-    return lambda *xs: jax.tree.unflatten(tree, run(*constants, *xs))
+    run = kept(_slot, lambda: (is_traced, fingerprint.of_jaxpr(program, rules=is_traced)), make)
+    return lambda *xs: jax.tree.unflatten(jax.tree.structure(shapes), run(*constants, *xs))
 
 
 def owned(jaxpr: Jaxpr) -> Jaxpr:
-    """With copies of its NumPy constants, which their owner may overwrite."""
-    copy = lambda x: np.array(x) if isinstance(x, np.ndarray) else x
+    """With copies of its constants, which their owner may overwrite or delete."""
+
+    def copy(x: Value) -> Value:
+        if isinstance(x, jax.Array) and not _has_no_bytes(x):
+            with jax.core.eval_context():
+                return jax.device_put(x, may_alias=False)
+        return np.array(x) if isinstance(x, np.ndarray) else x
 
     def own(atom: Value) -> Value:
         is_shared = isinstance(getattr(atom, "val", None), np.ndarray)
@@ -70,18 +81,13 @@ def owned(jaxpr: Jaxpr) -> Jaxpr:
     return compat.build_jaxpr(jaxpr, constants, jaxpr.invars, [*map(own, jaxpr.outvars)], eqns)
 
 
-def _kept(
-    slots: Callable[[Hashable], Values], key: Callable[[], Hashable], make: Callable[[], Value]
-) -> Value:
+def kept(slots: Slots, key: Callable[[], Hashable], make: Callable[[], Value]) -> Value:
     try:
         slot = slots(key())
     except TypeError:  # a parameter cannot be hashed, or a body closes over a random key
         slot = []
     slot[:] = slot or [make()]
     return slot[0]
-
-
-_slot, _large_slot = (lru_cache(size)(lambda key: list[Value]()) for size in (64, 4))
 
 
 def clear() -> None:

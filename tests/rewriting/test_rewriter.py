@@ -262,20 +262,16 @@ def test_the_users_own_functions_and_rules_are_kept():
     assert jax.grad(prim.rewrite(f))(2.0) == 11
 
 
-def test_other_arguments_and_no_retracing():
-    traces = []
-
+def test_other_arguments():
     @prim.rewrite
     def f(params, key, times, *, mode, rate):
-        traces.append(mode)
         noise = jax.random.normal(key) if rate > 0 else 0
         return {"y": repeat(jnp.tanh, params["x"], times) + noise, "mode": mode}
 
     run = lambda x: f({"x": x}, jax.random.key(0), 2, mode="train", rate=0.5)
     assert run(jnp.float32(1))["mode"] == "train"
-    count = len(traces)
     assert jax.grad(lambda x: run(x)["y"])(jnp.float32(0)) == 1
-    assert run(jnp.float32(3))["y"].shape == () and len(traces) == count
+    assert run(jnp.float32(3))["y"].shape == ()
 
 
 def test_numpy_arguments_whose_values_are_needed():
