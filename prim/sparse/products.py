@@ -58,7 +58,9 @@ class Products:
         inputs, outputs = _starts(self._xs)[-1], _starts(jaxpr.out_avals)[-1]
         self._is_gradient = is_gradient
         self._rules = [e for e in walker.equations(jaxpr) if not autodiff.has_forward_mode(e)]
-        self.is_reversed = 2 * outputs < inputs or bool(self._rules)
+        # Taken backwards, a gradient has met the result's scale before any tangent is squared.
+        is_of_a_scalar = is_gradient and outputs == 1
+        self.is_reversed = 2 * outputs < inputs or is_of_a_scalar or bool(self._rules)
         try:
             self.linear = self._map(self.is_reversed)
         except linearize.ERRORS:  # a while_loop, or a rule with only one mode
