@@ -182,7 +182,12 @@ def _step(eqn):
         return _program(bodies.bodies_of(eqn)[0])
     is_of_integers = name in ("div", "pow") and eqn.outvars[0].aval.dtype.kind in "iu"
     is_applied = name == "scatter" and params["update_jaxpr"] is not None
-    if name not in _RULES or is_of_integers or is_applied or not all(_is_numpy(atom.aval) for atom in eqn.invars):
+    if (
+        name not in _RULES
+        or is_of_integers
+        or is_applied
+        or not all(_is_numpy(atom.aval) for atom in eqn.invars)
+    ):
         return partial(jaxprs.bind, eqn)  # JAX compiles this one primitive, once for each shape
     shape = {"shape": eqn.outvars[0].aval.shape} if name == "gather" else {}
     rule = _ENTRYWISE.get(name) or partial(_RULES[name], **params, **shape)

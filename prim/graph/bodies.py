@@ -24,6 +24,9 @@ from prim.graph.types import Eqn, Jaxpr, Value, Values
 # The name of a custom JVP of ours that only saves work, so that its function may be opened.
 SHORTCUT = "prim_shortcut"
 
+# The platforms of a `platform_dependent` that always takes its default outside a Pallas kernel.
+FOR_PALLAS = (("mosaic",), None)
+
 # The forms that `rebuild` takes.
 CONTROL = frozenset(Form) - {Form.CUSTOM, Form.CALL}
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from prim.graph import compat, folding, index_maps, jaxprs, walker
-from prim.graph.bodies import bodies_of, form_of
+from prim.graph.bodies import FOR_PALLAS, bodies_of, form_of
 from prim.graph.calls import is_region
 from prim.graph.dataflow import among, is_copy, is_inexact, shape_of
 from prim.graph.environment import Environment
@@ -150,7 +150,7 @@ def _evaluate(eqn: Eqn, xs: Values) -> Values:
 
 def _varies_by_run(eqn: Eqn) -> bool:
     """A platform is known only when the program is lowered, and a callback when it runs."""
-    is_outside = "platforms" in eqn.params or "callback" in eqn.params
+    is_outside = eqn.params.get("platforms", FOR_PALLAS) != FOR_PALLAS or "callback" in eqn.params
     is_sized = all(isinstance(n, int) for var in eqn.outvars for n in shape_of(var))
     is_shared = primitive_traits(eqn).is_collective or eqn.primitive.name == "dim_as_value"
     return is_outside or is_shared or not is_sized or jaxprs.may_differ(eqn)

@@ -16,8 +16,6 @@ from prim.graph.types import Eqn, Jaxpr, Mask, Value, Values, Var
 from prim.graph.values import masked, merge, selected
 from prim.sparse.pattern import by_its_impl
 
-_FOR_KERNELS = {("mosaic",), None}  # a branch for Pallas, which no program of ours takes
-
 
 def without_loop(eqn: Eqn, active: Mask) -> Callable[..., Values] | None:
     """The equation as a function with no control flow of its own, if that is no more work.
@@ -27,8 +25,8 @@ def without_loop(eqn: Eqn, active: Mask) -> Callable[..., Values] | None:
     form, inner = bodies.form_of(eqn), bodies.bodies_of(eqn)
     if form in (Form.GROUP, Form.CHECKPOINT) or eqn.primitive is primitives.jit_p:
         return lambda *xs: _run(inner[0], xs)
-    if (platforms := eqn.params.get("branches_platforms")) and set(platforms) == _FOR_KERNELS:
-        return lambda _, *xs: _run(inner[platforms.index(None)], xs)
+    if eqn.params.get("branches_platforms") == bodies.FOR_PALLAS:
+        return lambda _, *xs: _run(inner[1], xs)
     return _at_once(eqn, active) if form is Form.SCAN and _may_be_mapped(eqn) else None
 
 

@@ -13,7 +13,7 @@ from prim.core.errors import describe
 from prim.graph import caching, jaxprs, tracing, walker
 from prim.graph.compat import Settings
 from prim.graph.constants import Constants
-from prim.graph.dataflow import is_inexact
+from prim.graph.dataflow import among, dependents, is_inexact
 from prim.graph.types import Array, Shape, Value, Values
 from prim.graph.values import merge, selected
 from prim.sparse.indices import take
@@ -60,11 +60,13 @@ def _real(what: str, value: ArrayLike, shape: Shape) -> np.ndarray:
 def _entries(matrix: Function, args: Values, is_lower: bool) -> tuple[Structure, Function]:
     """A sparse matrix's rows and columns, and the function that gives its values there."""
     jaxpr = walker.inline(jax.make_jaxpr(lambda *xs: jax.tree.leaves(matrix(*xs)))(*args))
-    if (indices := Constants(jaxpr).value(jaxpr.outvars[1])) is None:
+    if any(among(jaxpr.outvars[1:], dependents(jaxpr, (True,) * len(args)))):
         raise ValueError(
             "nlp: an index is computed from x or from the floats or keys in args, so the pattern "
             "would move. Choose among fixed entries with jnp.where, or pass indices as integers."
         )
+    if (indices := Constants(jaxpr).value(jaxpr.outvars[1])) is None:  # they depend on the platform
+        indices = np.asarray(jax.jit(jaxpr_as_fun(jaxprs.dce(jaxpr, (False, True))))(*args)[0])
     kept = np.flatnonzero(indices[:, 0] >= indices[:, 1] * is_lower)
     data = jaxpr_as_fun(jaxprs.dce(jaxpr, (True, False)))
     return (indices[kept, 0], indices[kept, 1]), lambda *xs: take(data(*xs)[0], kept)

@@ -4,7 +4,6 @@ Its derivatives are calls too, with any loops, branches and rules closed inside 
 takes each as a small matrix for each row.
 """
 
-import math
 from collections import defaultdict
 
 from jax import lax
@@ -98,10 +97,10 @@ def _rows(eqn: Eqn, varying: set[Var], given: dict[Var, int]) -> list[int] | Non
     if reaches_outside(eqn) or not all(map(autodiff.has_forward_mode, _inside(eqn))):
         return None
     chosen = among(eqn.invars, varying)
-    operands, best, longest = selected(eqn.invars, chosen), None, -math.inf
+    operands, best, longest = selected(eqn.invars, chosen), None, 0
     for ins, outs in common_axes(eqn, chosen, (True,) * len(eqn.outvars)):
         size = operands[0].aval.shape[ins[0]]
-        widths = (var.aval.size / size for var in operands if var not in given)
+        widths = (var.aval.size / max(size, 1) for var in operands if var not in given)
         if not given and (max(widths) > size or eqn.primitive is lax.gather_p):
             continue  # these are the features of rows that it mixes
         if size > longest and all(given.get(var, a) == a for var, a in zip(operands, ins)):

@@ -24,9 +24,9 @@ import comparison  # noqa: E402
 
 def outcome(case):
     try:
-        return case, "agrees" if comparison.check(case) else "JAX has no such derivative", ""
+        return case, comparison.check(case), ""
     except Exception as error:
-        return case, "FAILS", " ".join(traceback.format_exception_only(error)[0].split())[:200]
+        return case, 0, " ".join(traceback.format_exception_only(error)[0].split())[:200]
 
 
 if __name__ == "__main__":
@@ -40,9 +40,9 @@ if __name__ == "__main__":
     cases = [case for case in comparison.cases(options.seed) if re.search(options.only, str(case))]
     cases = sorted(cases[options.start : options.stop])  # one function's cases share compilations
     with multiprocessing.get_context("spawn").Pool(options.processes, maxtasksperchild=40) as pool:
-        for case, verdict, message in pool.imap_unordered(outcome, cases, 9):
-            counts[verdict] += 1
+        for case, compared, message in pool.imap_unordered(outcome, cases, 3):
+            counts.update(calls=len(case.names), compared=compared, failures=bool(message))
             if message:
                 print(case, message, flush=True)
-    print(dict(counts))
-    sys.exit("FAILS" in counts)
+    print(f"{len(cases)} programs:", *(f"{count} {what}" for what, count in counts.items()))
+    sys.exit(counts["failures"] > 0)

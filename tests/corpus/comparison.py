@@ -9,32 +9,36 @@ import numpy as np
 import public_api
 from contexts import CONTEXTS
 from public_api import seeded
-from tools import TOOLS
+from tools import MODES, TOOLS
 from uncompiled import uncompiled
 
 TOLERANCES = {64: 1e-7, 32: 1e-3, 16: 0.1, 8: 1}  # of the largest entry, by the narrowest float
 
-# JAX's modes differ at an index out of range, and some functions have only one. Any may be met.
-MODES = [(jax.jacrev, jax.jacfwd), (jax.jacfwd, jax.jacfwd), (jax.jacrev, jax.jacrev)]
+TOGETHER = 4  # calls in one program
 
 
 class Case(NamedTuple):
-    name: str
+    names: tuple[str, ...]
     context: int
     tool: int
 
     def __str__(self):
-        return f"{self.name}-{CONTEXTS[self.context].__name__}-{TOOLS[self.tool].__name__}"
+        return "-".join([*self.names, CONTEXTS[self.context].__name__, TOOLS[self.tool].__name__])
 
 
 def cases(seed=0):
     """Each function meets every context and every tool once, and each harness one of each."""
-    found = []
-    for name in public_api.NAMES:
-        tools = seeded(name, seed).permutation(len(TOOLS)).tolist()
-        found += [Case(name, context, tool) for context, tool in enumerate(tools)]
-    for name in harnesses.names():
-        found.append(Case(name, *seeded(name, seed).integers([len(CONTEXTS), len(TOOLS)]).tolist()))
+    found, groups = (
+        [],
+        lambda xs: [tuple(xs[i : i + TOGETHER]) for i in range(0, len(xs), TOGETHER)],
+    )
+    for names in groups(public_api.NAMES):
+        tools = seeded(names, seed).permutation(len(TOOLS)).tolist()
+        found += [Case(names, context, tool) for context, tool in enumerate(tools)]
+    for names in groups(sorted(harnesses.names())):
+        found.append(
+            Case(names, *seeded(names, seed).integers([len(CONTEXTS), len(TOOLS)]).tolist())
+        )
     return [found[i] for i in seeded(seed).permutation(len(found))]
 
 
@@ -45,7 +49,9 @@ def _error(found, expected):
         (a, b), is_finite = (np.asarray(y, float) for y in (a, b)), np.isfinite(b)
         assert a.shape == b.shape
         scale = abs(b[is_finite]).max(initial=0)
-        errors.append(np.nan_to_num(abs(a - b)[is_finite], nan=np.inf).max(initial=0) / (scale or 1))
+        errors.append(
+            np.nan_to_num(abs(a - b)[is_finite], nan=np.inf).max(initial=0) / (scale or 1)
+        )
     return max(errors)
 
 
@@ -58,30 +64,39 @@ def _references(expected, x, run):
 
 
 def check(case, compiled=False):
-    """How many of the results JAX has too. It raises if prim disagrees. It needs float64.
+    """How many of its calls JAX has derivatives for. It raises if prim disagrees with JAX.
 
-    The programs run in NumPy, which is quicker than to compile them. XLA has the last word.
+    It needs float64. The programs run in NumPy, which is quicker. XLA has the last word.
     """
-    source = public_api if case.name in public_api.FUNCTIONS else harnesses
-    rng, call, count = seeded(str(case)), source.call_of(case.name), 0
-    assert call, f"Spell out {case.name} in public_api.py, or skip it there with a reason."
+    rng, calls = seeded(str(case)), list(map(_call_of, case.names))
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         try:
-            f, x, bits = CONTEXTS[case.context](call, rng)
+            f, x, bits = CONTEXTS[case.context](calls, rng)
             jax.eval_shape(f, x)
-        except Exception:  # JAX does not take the call there
-            return 0
-        for found, expected in TOOLS[case.tool](f, x, rng):
-            count += _agrees(found, expected, x, TOLERANCES[bits], compiled)
-    return count
+        except Exception:  # JAX does not take a call there
+            pairs = []
+        else:
+            pairs = TOOLS[case.tool](f, x, rng)
+        counts = np.all if len(calls) > 1 else np.any  # one call's NaN may hide the others
+        agree = [_agrees(*pair, x, TOLERANCES[bits], counts, compiled) for pair in pairs]
+    if agree and counts(agree):
+        return len(calls)
+    halves = case.names[: len(calls) // 2], case.names[len(calls) // 2 :]
+    return sum(check(case._replace(names=h), compiled) for h in halves) if len(calls) > 1 else 0
 
 
-def _agrees(found, expected, x, tolerance, compiled):
+def _call_of(name):
+    call = (public_api if name in public_api.FUNCTIONS else harnesses).call_of(name)
+    assert call, f"Spell out {name} in public_api.py, or skip it there with a reason."
+    return call
+
+
+def _agrees(found, expected, x, tolerance, counts, compiled):
     for run in [uncompiled] * (not compiled) + [jax.jit]:
         errors, result = [], None
         for reference in _references(expected, x, run):
-            if not any(np.isfinite(y).any() for y in jax.tree.leaves(reference)):
+            if not counts([counts(np.isfinite(y)) for y in jax.tree.leaves(reference)]):
                 return False
             if result is None:
                 result = found(x) if hasattr(found, "is_eager") else run(found)(x)

@@ -65,7 +65,8 @@ BY_NAME = {
         "axis dimension start_dimension axis1 source start_index": 0,
         "axis2 destination shift kth indices_or_sections deg order index": 1,
         "k pad_width repeats rank slice_size limit_index": 2,
-        "N M n size num_classes permutation_size exponent_bits": 3,
+        "N M n size num_classes permutation_size": 3,
+        "exponent_bits": 11,
         "mantissa_bits": 40,
         "axes dimensions": (0,),
         "reps sizes": (2,),
@@ -192,7 +193,8 @@ SPELLED = {
     "block_slice": lambda f: (lambda x: f(x, (2,), (1,)), (4,)),
     "block_update": lambda f: (lambda x, y: f(x, y, (1,)), (4,), (2,)),
     **dict.fromkeys(
-        ["conv", "conv_general_dilated"], lambda f: (lambda x, k: f(x, k, (2,), "SAME"), IMAGE, KERNEL)
+        ["conv", "conv_general_dilated"],
+        lambda f: (lambda x, k: f(x, k, (2,), "SAME"), IMAGE, KERNEL),
     ),
     "conv_transpose": lambda f: (lambda x, k: f(x, k, (2,), "SAME"), (1, 3, 1), (2, 1, 1)),
     "conv_with_general_padding": lambda f: (
@@ -319,8 +321,9 @@ def _arguments(names, rng):
 
 def _is_finite(call):
 
-
-    outs = jax.tree.leaves(uncompiled(lambda *xs: jax.tree.map(jnp.asarray, call.function(*xs)))(*call.arrays))
+    outs = jax.tree.leaves(
+        uncompiled(lambda *xs: jax.tree.map(jnp.asarray, call.function(*xs)))(*call.arrays)
+    )
     return all(np.isfinite(out).all() for out in outs)
 
 

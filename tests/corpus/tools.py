@@ -11,8 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from contexts import N
 from programs import METHODS
+from public_api import traces
 
 import prim
+
+# JAX's modes differ at an index out of range, and some functions have only one. Any may be met.
+MODES = [(jax.jacrev, jax.jacfwd), (jax.jacfwd, jax.jacfwd), (jax.jacrev, jax.jacrev)]
 
 WEIGHTS = np.cos(np.arange(N, dtype=np.float32))
 
@@ -36,6 +40,11 @@ def _along(f, x, directions, modes):
     return g(*[jnp.zeros((), x.dtype)] * len(directions))
 
 
+def _is_short(f, x):
+    """Whether JAX's nested derivatives past the second are affordable."""
+    return len(str(jax.make_jaxpr(f)(x)).splitlines()) < 120
+
+
 def rewrite(f, x, rng):
     """What f closes over changes after the first call."""
     settings = {"factor": 3.0}
@@ -43,7 +52,12 @@ def rewrite(f, x, rng):
     jax.eval_shape(repaired, x)
     settings["factor"] = 1.0
     yield prim.rewrite(f), lambda x, modes: f(x)
-    yield jax.hessian(repaired), lambda x, modes: _derivative(_scalar(f), 2, modes)(x)
+    for modes in (m for m in MODES if traces(_derivative(f, 2, m), [x])):
+        yield (
+            _derivative(repaired, 2, modes),
+            lambda x, _, m=modes: _derivative(_scalar(f), 2, m)(x),
+        )
+        break
 
 
 def laplacian(f, x, rng):
@@ -69,14 +83,22 @@ def _beside_a_large_term(f, x):
 
 
 def partials(f, x, rng):
-    i, j = rng.choice(4, 2, replace=False).tolist()
-    indices, g, axes = [(i, j), (i, i, j)], _beside_a_large_term(_scalar(f), x), np.eye(N, dtype=x.dtype)
+    i = N // 4 * int(rng.integers(4))
+    j = i + 1
+    indices, g, axes = (
+        [(i, j), (i, i, j)][: 1 + _is_short(f, x)],
+        _beside_a_large_term(_scalar(f), x),
+        np.eye(N, dtype=x.dtype),
+    )
     expected = lambda x, modes: tuple(_along(g, x, axes[[*index]], modes) for index in indices)
     yield prim.partials(g, indices), expected
 
 
 def biharmonic(f, x, rng):
-    """In a plane, beside a huge f_xxxy."""
+    """In a plane, beside a huge f_xxxy. A long program gets the Laplacian."""
+    if not _is_short(f, x):
+        yield from laplacian(f, x, rng)
+        return
     plane = np.asarray(rng.normal(size=(2, N)), x.dtype) * x
     g = lambda x: lambda p: _scalar(f)(x + p @ plane) + 1e13 * p[0] ** 3 * p[1]
     origin = np.zeros(2, x.dtype)
