@@ -327,9 +327,8 @@ def _is_finite(call):
     return all(np.isfinite(out).all() for out in outs)
 
 
-@functools.cache
-def call_of(name):
-    """None if no call is found. It needs float64."""
+def spelling_of(name):
+    """A call that traces, or None if none is found. It needs float64."""
     f, rng = FUNCTIONS[name], seeded(name)
     if spelled := SPELLED.get(name) or SPELLED.get(name.rpartition(".")[2]):
         function, *arrays = spelled(f)
@@ -349,11 +348,14 @@ def call_of(name):
         tries = ({key: OPTIONS[key][i]} for i in rng.permutation(len(OPTIONS[key])))
         if rng.random() < 0.6:
             keywords |= next((o for o in tries if traces(*_with(f, values, keywords | o))), {})
-    return _in_its_domain(_with(f, values, keywords))
+    return _with(f, values, keywords)
 
 
-def _in_its_domain(call):
-    """Moved, if its results are not finite."""
+@functools.cache
+def call_of(name):
+    """That call, moved into the function's domain if its results are not finite."""
+    call = spelling_of(name)
+    assert call, f"Spell out {name} in public_api.py, or skip it there with a reason."
     function, arrays = call
     for shifts in itertools.islice(itertools.product([0, 1, -1], repeat=len(arrays)), 27):
         moved = [x + s if x.dtype == float else x for x, s in zip(arrays, shifts)]
