@@ -20,7 +20,7 @@ from prim.graph.compat import Settings
 from prim.graph.types import Jaxpr, Mask, Shape, Value, Values
 from prim.graph.values import selected
 from prim.rewriting.transform import rewritten
-from prim.sparse import limits, pieces, tensors
+from prim.sparse import limits, pieces, tensors, units
 from prim.sparse.chains import in_pieces
 from prim.sparse.limits import described
 from prim.sparse.rows import as_rows, in_range, of_rows
@@ -122,9 +122,12 @@ def _operator(
             active = tuple(i >= len(args) - count for i in range(len(args)))
             is_out = tuple(i < results for i in range(len(jaxpr.outvars)))
             rest = jaxprs.evaluate(jaxprs.dce(jaxpr, tuple(not o for o in is_out)), args)
-            jaxpr = rewritten(jaxprs.dce(jaxpr, is_out, effects=False))
+            jaxpr = jaxprs.dce(jaxpr, is_out, effects=False)
             with Settings.current().lenient().entered():
-                return _derivatives(name, jaxpr, args, active, order, sparse, chosen), rest
+                return units.in_range(derive, jaxpr, args, active, order), rest
+
+        def derive(jaxpr: Jaxpr, args: Values, active: Mask) -> Values:
+            return _derivatives(name, rewritten(jaxpr), args, active, order, sparse, chosen)
 
         key = name, order, sparse, count, results, None if chosen is None else chosen.tobytes()
         found, rest = run_compiled(key, compute, point.jaxpr, point.operands)
