@@ -180,27 +180,53 @@ def _adjugate_series(steps: Sequence[Array], identity: Array) -> Array:
     return series[tuple(range(len(steps)))]
 
 
-def _excess(x: Array, axis: int, order: int) -> Array:
-    """The power of 2 by which each row or column is larger than the `order + 1` smallest."""
-    sizes = jnp.max(jnp.abs(x), axis)
-    level = jnp.sort(sizes)[min(order, len(x) - 1)]
-    powers = jnp.frexp(sizes)[1] - jnp.frexp(level)[1]
-    powers = jnp.clip(jnp.where(sizes > level, powers, 0), 0, jnp.finfo(x.dtype).maxexp - 2)
+def _excess(x: Array, axis: int, order: int, is_whole: Array | bool) -> Array:
+    """The power of 2 by which each row or column is larger than the `order + 1` smallest, or if it
+    `is_whole` than 1."""
+    sizes, most = jnp.max(jnp.abs(x), axis), jnp.finfo(x.dtype).maxexp - 2
+    level, own = jnp.sort(sizes)[min(order, len(x) - 1)], jnp.frexp(sizes)[1]
+    powers = jnp.maximum(jnp.where(sizes > level, own - jnp.frexp(level)[1], 0), 0)
+    powers = jnp.clip(jnp.where(is_whole, own, powers), -most, most)
     return jnp.ldexp(jnp.ones_like(sizes), powers).astype(x.dtype)
 
 
 def _singular_cofactors(x: Array, directions: Sequence[Array]) -> Array:
-    """`_cofactors` of one matrix of any rank, in the basis of its singular vectors.
+    """`_cofactors` of one matrix of any rank.
+
+    A huge row or column would drown the other singular values in its rounding errors, so it is
+    scaled down. Scaling up a tiny one keeps the digits of small entries and may lose the large
+    ones. So if there is one, that is done too, and each entry takes the smaller error bound.
+    """
+    order = len(directions) + 1
+
+    def balanced(is_whole: Array | bool) -> tuple[Array, Array, Array]:
+        rows = _excess(x, 1, order, is_whole)[:, None]
+        columns = _excess(x / rows, 0, order, is_whole)
+        return x / rows / columns, rows, columns
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, best, least = state
+        found, bound = _by_singular_values(*balanced(count > 0), directions)
+        is_better = (count == 0) | ((bound < least) & jnp.isfinite(found))
+        return count + 1, jnp.where(is_better, found, best), jnp.where(is_better, bound, least)
+
+    sizes = jnp.stack([jnp.abs(balanced(False)[0]).max(axis) for axis in (0, 1)])
+    is_graded = jnp.any((sizes > 0) & (sizes < sizes.max() / 16))
+    start = jnp.int32(0), jnp.zeros_like(x), jnp.zeros_like(x.real)
+    return lax.while_loop(lambda state: state[0] <= is_graded.astype(jnp.int32), attempt, start)[1]
+
+
+def _by_singular_values(
+    x: Array, rows: Array, columns: Array, directions: Sequence[Array]
+) -> tuple[Array, Array]:
+    """`_cofactors` of `x * rows * columns`, and the logarithm of a bound on each error.
 
     The result is affine in each singular value. So the m smallest, for a derivative of order m, can
     each be replaced by plus or minus the next one up, where dividing loses nothing, and the 2**m
     results interpolated. If that next one is 0 too, so is every minor that the result is made of.
     """
     n, m, identity = len(x), len(directions) + 1, jnp.eye(len(x), dtype=x.dtype)
-    # A huge row or column would drown the other singular values in its rounding errors.
-    rows = _excess(x, 1, m)[:, None]
-    columns = _excess(x / rows, 0, m)
-    x, *directions = (a / rows / columns for a in (x, *directions))
+    directions = [v / rows / columns for v in directions]
     u, values, vh = jnp.linalg.svd(x, full_matrices=False)
     # LU's pivots give the determinants of u and vh, which have size 1.
     phase = jnp.prod(jnp.stack([_sign_and_log(q, _factorize(q))[0] for q in (u, vh)]))
@@ -221,7 +247,10 @@ def _singular_cofactors(x: Array, directions: Sequence[Array]) -> Array:
     total, _ = lax.scan(add_corner, jnp.zeros_like(x), corners)
     adjugate = product(vh.conj().T, total, u.conj().T)
     size = _long_product(jnp.concatenate([large.astype(x.dtype), rows[:, 0], columns]))
-    return phase * size * adjugate.T / rows / columns
+    log = lambda a: jnp.log(jnp.abs(a))
+    factors = [large[:1], large[:-1], rows, columns, *(jnp.abs(v).max() for v in directions)]
+    bound = sum(log(a).sum() for a in factors) - log(rows) - log(columns)
+    return phase * size * adjugate.T / rows / columns, bound
 
 
 def _mended(result: Array, unsafe: Array, x: Array, directions: Sequence[Array]) -> Array:

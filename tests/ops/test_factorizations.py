@@ -48,6 +48,15 @@ def test_det_of_badly_scaled_matrices():
     assert_allclose(prim.det(np.diag([1e25, 1e25, -1e-25, 1e-25])), -1, rtol=1e-4)
 
 
+def test_det_keeps_the_small_entries_of_its_hessian_in_mixed_units():
+    units, a = np.array([1, 1e-3, 1e-6, 1e3]), regular(4, 4)
+    x, inverse = units[:, None] * a * units[::-1], np.linalg.inv(a).T / units[:, None] / units[::-1]
+    pairs = np.einsum("ij,kl->ijkl", inverse, inverse)
+    exact = np.linalg.det(x) * (pairs - pairs.transpose(0, 3, 2, 1))
+    found = jax.jit(jax.hessian(prim.det))(np.float32(x))
+    assert_allclose(found[exact != 0], exact[exact != 0], rtol=2e-3)
+
+
 def test_det_mends_only_the_singular_matrices_of_a_complex_batch(x64):
     x, v = regular(70, 4, 4, imaginary=1j), regular(4, 4)
     x[::3, 0] = 0
