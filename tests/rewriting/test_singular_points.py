@@ -222,3 +222,34 @@ def test_a_power_stays_in_range_where_the_formula_does(length, power, is_traced)
     slopes = jax.vmap(jax.grad(prim.rewrite(f)), (0, None))(points, np.float32(length))
     expected = power * ratios[:, None] ** (power - 1) / length * [0.6, 0.8]
     np.testing.assert_allclose(slopes, expected, rtol=2e-5)
+
+
+def unit(u, r):
+    return u / where(r > 0, r, 1)
+
+
+# Each is u near 0, up to terms of order 3.
+BESIDE_A_GUARD = {
+    "norm": lambda u: unit(u, norm(u)) * jnp.tanh(norm(u)),
+    "4-norm": lambda u: unit(u, norm(u, 4)) * jnp.tanh(norm(u, 4)),
+    "a square": lambda u: unit(unit(u, r := norm(u)), r) * r**2,
+    "a series": lambda u: unit(unit(u, r := jnp.sqrt(u @ u)), r) * 2 * (1 - jnp.cos(r)),
+    "a function's 0": lambda u: unit(u, jnp.tanh(norm(u))) * norm(u),
+    "the vector's 0": lambda u: u / where((u != 0).any(), norm(u), 1) * jnp.sin(norm(u)),
+    "a sum": lambda u: u / ((r := norm(u)) + (r == 0)) * jnp.sin(r),
+}
+
+
+@pytest.mark.parametrize("name", BESIDE_A_GUARD)
+def test_a_guard_that_hides_a_pole_gives_no_wrong_number(name):
+    f = prim.rewrite(BESIDE_A_GUARD[name])
+    for jacobian in map(uncompiled, (jax.jacfwd(f), jax.jacrev(f))):
+        found = jacobian(np.zeros(2, np.float32))
+        assert np.isnan(found).all() or np.allclose(found, np.eye(2))
+        np.testing.assert_allclose(jacobian(np.float32([0.03, 0.04])), np.eye(2), atol=5e-3)
+
+
+def test_a_guard_that_is_the_limit_leaves_the_other_repairs():
+    f = lambda u: u * where((r := norm(u)) > 0, jnp.tanh(r) / r, 1) * jnp.cos(r)
+    found = uncompiled(jax.jacrev(prim.rewrite(f)))(np.zeros(2, np.float32))
+    np.testing.assert_allclose(found, np.eye(2), 1e-6)

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import jax
 from jax import lax
 
-from prim.graph import jaxprs
+from prim.graph import jaxprs, library
+from prim.graph.bodies import bodies_of, is_group
 from prim.graph.bounds import Bounds
 from prim.graph.cse import cse
 from prim.graph.dataflow import active_variables, among, is_complex, is_copy, is_inexact, variables
@@ -27,9 +28,13 @@ from prim.rewriting.limits.series import NoSeries
 from prim.rewriting.limits.substitute import Patch, patch_for, smoothness, unit_for
 from prim.rewriting.straight_through import straight_through
 
+Steps = list[tuple[Eqn, LocalSeries]]
+
 _FIRST_LOOK = 8  # terms, which show whether some cancel
 _ORDERINGS = (lax.lt_p, lax.le_p, lax.gt_p, lax.ge_p)
 _CANCELLING = (lax.add_p, lax.sub_p, lax.log_p)
+_SQUARES = (lax.mul_p, lax.dot_general_p, lax.integer_pow_p, lax.square_p)
+_SIZES = (*_SQUARES, lax.abs_p, lax.reduce_sum_p, lax.reduce_max_p, lax.broadcast_in_dim_p)
 
 
 class _Found(NamedTuple):
@@ -43,12 +48,12 @@ def with_series(jaxpr: Jaxpr) -> Jaxpr:
     if not any(_is_root(eqn) or _is_test(eqn) for eqn in jaxpr.eqns):
         return jaxpr
     body = cse(jaxpr)
-    found = _search(body)
+    found, guarded = _search(body)
     formulas, patches = Formulas(body, found), dict[Var, Patch]()
     for var, (point, local, _) in found.items():
         with suppress(NoSeries, OverflowError):
             patches[var] = patch_for(point, var, formulas, unit_for(local, var.aval.dtype))
-    if not patches:
+    if not patches and not guarded:
         return jaxpr
     active = active_variables(body, (True,) * len(body.invars))
     noisy = {var for var in patches if found[var].cancels and not body.effects}
@@ -60,6 +65,9 @@ def with_series(jaxpr: Jaxpr) -> Jaxpr:
 
         def apply(eqn: Eqn, xs: Values) -> Values:
             outs = plain = jaxprs.bind(eqn, xs)
+            if any(among(eqn.outvars, guarded)):  # opened and wrapped, so that no repair knows it
+                (y,) = jaxprs.evaluate(bodies_of(eqn)[0], xs) if is_group(eqn) else outs
+                outs = plain = [straight_through(y, lax.stop_gradient(y))]
             if any(differs := among(eqn.invars, own)):
                 given = zip(eqn.invars, differs, lax.stop_gradient(xs))
                 plain = jaxprs.bind(eqn, [own[v] if is_own else x for v, is_own, x in given])
@@ -79,34 +87,61 @@ def with_series(jaxpr: Jaxpr) -> Jaxpr:
     return jax.make_jaxpr(run)(*body.in_avals)
 
 
-def _search(jaxpr: Jaxpr) -> dict[Var, _Found]:
-    """The formulas to repair, but for those that serve only another of them."""
+def _search(jaxpr: Jaxpr) -> tuple[dict[Var, _Found], set[Var]]:
+    """The formulas to repair, but for those that serve only another, and the guarded roots."""
     formulas, bounds = Formulas(jaxpr), Bounds(jaxpr)
     active = active_variables(jaxpr, (True,) * len(jaxpr.invars))
-    roots = [p for eqn in jaxpr.eqns for p in _zeros_of_roots(eqn, formulas, bounds, active)]
+    zeros = {eqn: list(_zeros_of_roots(eqn, formulas, bounds, active)) for eqn in jaxpr.eqns}
+    roots, expanded = [p for points in zeros.values() for p in points], dict[Point, Steps]()
     guards = [p for eqn in jaxpr.eqns for p in _guarded_points(eqn, formulas, bounds, active)]
-    found: dict[Var, _Found] = {}
-    functions: dict[Point, set[Var]] = {}
+    found, functions = dict[Var, _Found](), dict[Point, set[Var]]()
     order = lambda found: smoothness(found.local, found.point)
     for point in dict.fromkeys(roots + guards):
         if not point.is_root and any(point.var in functions[root] for root in roots):  # it is done
             continue
-        steps = formulas.expand(point, _FIRST_LOOK)
+        steps = expanded[point] = formulas.expand(point, _FIRST_LOOK)
         functions[point] = {point.var, *(eqn.outvars[0] for eqn, _ in steps)}
         for var, new in _improved(point, steps, formulas.around).items():
             if var not in found or order(new) > order(found[var]):
                 found[var] = new
+    guarded, source = set[Var](), lambda x: id(formulas.around.before(x, *_SIZES))
+    at_zero = [e for e in jaxpr.eqns if _is_test(e) and formulas.number(e.invars[1]) == 0]
+    for eqn in (e for e in jaxpr.eqns if zeros[e] or library.function_of(e) == "norm"):
+        sizes = set(map(source, (*eqn.invars, *eqn.outvars)))
+        tests = {e.outvars[0] for e in at_zero if source(e.invars[0]) in sizes}
+        steps = [step for point in zeros[eqn] for step in expanded[point]]
+        if (kept := _beside_a_guard(eqn.outvars[0], tests, steps, found, formulas)) is not None:
+            found = {var: f for var, f in found.items() if f.point not in zeros[eqn] or var in kept}
+            guarded.add(eqn.outvars[0])
     for point in dict.fromkeys(f.point for f in found.values()):
         compares = lambda f: any(limit.is_signed for limit in f.local.limits)
         whole = {var for var, f in found.items() if f.point == point and not compares(f)}
         inside = functions[point] - _needed(jaxpr, whole)
         found = {var: f for var, f in found.items() if f.point != point or var not in inside}
-    return found
+    return found, guarded
 
 
-def _improved(
-    point: Point, steps: list[tuple[Eqn, LocalSeries]], around: Environment
-) -> dict[Var, _Found]:
+def _beside_a_guard(
+    root: Var, tests: set[Var], steps: Steps, found: Container[Var], formulas: Formulas
+) -> set[Var] | None:
+    """`u / where(r > 0, r, 1)` hides a pole, against which a repaired 0 in `tanh(r)` would win.
+
+    If the root is used beside a test of its 0 that no series takes in: the series that take one in.
+    """
+    jumps = (e for e, x in steps if x.at and x.at.number() != x.sides[0].number())
+    tests |= {e.outvars[0] for e in jumps if _is_test(e) or e.primitive is lax.sign_p}
+    after, jaxpr = set(tests), formulas.jaxpr
+    for eqn in jaxpr.eqns if tests else ():
+        after.update(eqn.outvars if any(among(eqn.invars, after)) else ())
+    kept = {var for var in after if var in found}
+    if not tests or tests.isdisjoint(_needed(jaxpr, kept)):
+        return None
+    own = lambda e: any(among([formulas.around.source(e.invars[0])], tests))
+    chosen = {e.outvars[0] for e in jaxpr.eqns if e.primitive is lax.select_n_p and own(e)}
+    return kept if root in _needed(jaxpr, kept | tests | chosen) else None
+
+
+def _improved(point: Point, steps: Steps, around: Environment) -> dict[Var, _Found]:
     """The results that have more derivatives at the point than the chain rule gives them."""
     right = {point.var: 1 if point.is_root and point.power == 1 else math.inf}  # below this order
     found, lowest, cancelled = {}, dict[Var, float](), set[Var]()
