@@ -15,13 +15,12 @@ from composite_rules._kinds import (
     _per_unit,
     times,
     total,
-    unit_for,
 )
 from prim.core.op import Op, builtin
 from prim.ops._polynomials import horner as horner
 from prim.ops._polynomials import times_power as times_power
 from prim.ops._polynomials import with_parity as with_parity
-from prim.ops._precision import bounded
+from prim.ops._precision import bounded, unit_for
 
 Partials = Callable[..., Any]  # (x, y, i, j) -> i times in x, j times in y
 
@@ -65,11 +64,19 @@ def polar(x: Array, y: Array) -> tuple[Array, Array, Array]:
 
 
 class _Function(NamedTuple):
-    """Of x and y, entry by entry. One that is `affine` in x has no second partial in x."""
+    """Of x and y, entry by entry. One that is `affine` in x has no second partial in x.
+
+    The `length` serves for both inputs, unless x is a `parameter`, which has no unit.
+    """
 
     formula: Partials
     affine: bool
     length: Length
+    parameter: bool = False
+
+    def units(self, i: int, j: int) -> int:
+        """The power of the unit that a partial is multiplied by."""
+        return max(i * (not self.parameter) + j - 1, 0) if self.length else 0
 
 
 @builtin(wrt=("x", "y"), attrs=("f", "i", "j"), kind="elementwise")
@@ -77,17 +84,20 @@ def _partial(x: Array, y: Array, f: _Function, i: int, j: int) -> Array:
     """One partial derivative of an elementwise function. Its own derivatives are the next two."""
     dtype = jnp.result_type(x, y, 1.0)
     x, y, wide = x.astype(dtype), y.astype(dtype), jnp.promote_types(dtype, jnp.float32)
-    unit = {"unit": unit_for(f.length(x, y))} if f.length and i + j > 1 else {}
+    unit = {"unit": unit_for(f.length(x, y))} if f.length and f.units(i, j) else {}
     value = f.formula(x.astype(wide), y.astype(wide), i, j, **unit)
     return jnp.broadcast_to(value, jnp.broadcast_shapes(x.shape, y.shape)).astype(dtype)
 
 
-def _term(seed: Cotangent, x: Array, y: Array, f: _Function, i: int, j: int) -> Cotangent:
-    """A cotangent times a partial."""
-    if seed is None or (f.affine and i > 1):
+def _term(
+    seed: Cotangent, x: Array, y: Array, f: _Function, i: int, j: int, in_y: bool
+) -> Cotangent:
+    """A cotangent times the derivative of a partial, in x or in y."""
+    orders = i + (not in_y), j + in_y
+    if seed is None or (f.affine and orders[0] > 1):
         return None
-    term, dtype = seed * _partial(x, y, f, i, j), jnp.result_type(x, y, 1.0)
-    if f.length is None or i + j == 1:
+    term, dtype = seed * _partial(x, y, f, *orders), jnp.result_type(x, y, 1.0)
+    if f.units(*orders) == f.units(i, j):
         return term
     return term * _per_unit(jnp.asarray(x, dtype), jnp.asarray(y, dtype), f.length)
 
@@ -96,7 +106,7 @@ def _term(seed: Cotangent, x: Array, y: Array, f: _Function, i: int, j: int) -> 
 def _partial_grad(
     x: Array, y: Array, out_grad: Array, f: _Function, i: int, j: int
 ) -> tuple[Cotangent, Cotangent]:
-    return _term(out_grad, x, y, f, i + 1, j), _term(out_grad, x, y, f, i, j + 1)
+    return _term(out_grad, x, y, f, i, j, False), _term(out_grad, x, y, f, i, j, True)
 
 
 def first_partials(
@@ -106,9 +116,10 @@ def first_partials(
     out_grad: Array,
     affine: bool = False,
     length: Length = None,
+    parameter: bool = False,
 ) -> tuple[Cotangent, Cotangent]:
     """The grad rule of a function with these partial derivatives."""
-    return _partial_grad(x, y, out_grad, _Function(formula, affine, length), 0, 0)
+    return _partial_grad(x, y, out_grad, _Function(formula, affine, length, parameter), 0, 0)
 
 
 def second_partials(
@@ -120,26 +131,31 @@ def second_partials(
     grad_y_grad: Cotangent,
     affine: bool = False,
     length: Length = None,
+    parameter: bool = False,
 ) -> tuple[Cotangent, ...]:
     """The double-grad rule of a function with these partial derivatives."""
-    f = _Function(formula, affine, length)
+    f = _Function(formula, affine, length, parameter)
 
     def moved(i: int, j: int) -> Cotangent:
-        return total(_term(grad_x_grad, x, y, f, i + 1, j), _term(grad_y_grad, x, y, f, i, j + 1))
+        return total(
+            _term(grad_x_grad, x, y, f, i, j, False), _term(grad_y_grad, x, y, f, i, j, True)
+        )
 
     return times(moved(1, 0), out_grad), times(moved(0, 1), out_grad), moved(0, 0)
 
 
 def partial_rules(
-    of: Op, formula: Partials, affine: bool = False, length: Length = None
+    of: Op, formula: Partials, affine: bool = False, length: Length = None, parameter: bool = False
 ) -> tuple[Rule, Rule]:
     """For an elementwise op of x and y: `formula(x, y, i, j)` is its partial of any order >= 1.
 
-    With a `length`, it also takes a `unit`, and is multiplied by `unit ** (i + j - 1)`.
+    With a `length`, it also takes a `unit`, and is multiplied by `unit ** (i + j - 1)`, or if x is
+    a `parameter` by `unit ** (j - 1)`.
     """
+    options: dict[str, Any] = {"affine": affine, "length": length, "parameter": parameter}
     return _declare(
         of,
-        lambda **given: first_partials(formula, affine=affine, length=length, **given),
+        lambda **given: first_partials(formula, **options, **given),
         ["x", "y", "out_grad"],
-        lambda **given: second_partials(formula, affine=affine, length=length, **given),
+        lambda **given: second_partials(formula, **options, **given),
     )

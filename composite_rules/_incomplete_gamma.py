@@ -45,8 +45,8 @@ def _growth(a: Array, log_y: Array, order: int) -> _Series:
     return out
 
 
-def _weight(a: Array, y: Array, lower: int) -> Array:
-    """`y ** (a - lower) * exp(-y) / gamma(a + 1)`.
+def _weight(a: Array, y: Array, lower: int, shift: Array | float = 0.0) -> Array:
+    """`y ** (a - lower) * exp(shift - y) / gamma(a + 1)`.
 
     For a large a the logs of these factors cancel, which Stirling's series does on paper.
     """
@@ -55,7 +55,7 @@ def _weight(a: Array, y: Array, lower: int) -> Array:
     inverse, count = 1 / a, 8 if a.dtype == jnp.float64 else 2
     series = [b / (2 * k * (2 * k - 1)) for k, b in enumerate(BERNOULLI[:count], 1)]
     stirling = a * jnp.log1p((y - a) * inverse) - (y - a) - inverse * horner(series, inverse**2)
-    value = jnp.exp(jnp.where(is_large, stirling - lower * log_y, plain))
+    value = jnp.exp(jnp.where(is_large, stirling - lower * log_y, plain) + shift)
     return jnp.where(is_large, value * lax.rsqrt(math.tau * a), value)
 
 
@@ -104,14 +104,14 @@ def _in_shape(a: Array, y: Array, order: int) -> Array:
     return weight * jnp.where(is_upper, -_times_line(series, a)[-1], series[-1])
 
 
-def _by_powers(a: Array, y: Array, start: _Series, order: int) -> Array:
+def _by_powers(a: Array, y: Array, start: _Series, order: int, unit: Array | float) -> Array:
     """A derivative in y of the density, by Leibniz's rule on `y ** (a - 1) * exp(-y)`.
 
     For a whole a the most singular terms are exactly 0. Of those that are not, the last prevails.
     """
     value, series = jnp.zeros_like(y), start
     for k in range(order + 1):
-        power = _weight(a, y, k + 1)
+        power = _weight(a, y, k + 1, order * jnp.log(unit) if order else 0.0)
         if len(start) > 1:  # y ** 0 does not hold log(y) back
             power = jnp.where((y == 0) & (a == k + 1), jnp.inf, power)
         factor = (-1) ** (order - k) * float(math.comb(order, k)) * series[-1]
@@ -130,15 +130,23 @@ def _by_recurrence(a: Array, y: Array, start: _Series, order: int) -> Array:
     return weight * jnp.where(weight == 0, 0, series[-1])
 
 
-def gammainc_partial(a: Array, y: Array, i: int, j: int) -> Array:
-    """P differentiated i times in a and j times in y."""
+def gammainc_length(a: Array, y: Array) -> Array:
+    """Near 0 the j-th derivative goes as `y ** (a - j)`, unless a is whole and there is no pole.
+
+    In this unit the first four lie between the first and 1.
+    """
+    return jnp.where((y < 1) & (a != jnp.round(a)), y ** jnp.clip((4 - a) / 3, 0, 1), 1)
+
+
+def gammainc_partial(a: Array, y: Array, i: int, j: int, unit: Array | float = 1.0) -> Array:
+    """P differentiated i times in a and j times in y, times `unit ** (j - 1)`."""
     a, y = jnp.broadcast_arrays(a, bounded(y))
     if j == 0:
         value = _in_shape(a, y, i)
     else:
         log_y = jnp.where(y == 0, -1e3, jnp.log(y))  # at 0 only the sign of a limit depends on it
         density = _times_line(_growth(a, log_y, i), a)
-        value = _by_powers(a, y, density, j - 1)
+        value = _by_powers(a, y, density, j - 1, unit)
         if j > 1:
             value = jnp.where(y < 1, value, _by_recurrence(a, y, density, j - 1))
     return _nan_where((a < 0) | (y < 0), math.gamma(i + 1) * value)

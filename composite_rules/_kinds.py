@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from prim.core.op import Op, builtin, definition_of
 from prim.core.signature import cotangent_name
 from prim.graph.values import add_all
+from prim.ops._precision import unit_for
 
 Cotangent = Array | None
 Rule = Callable[..., Any]
@@ -30,18 +31,6 @@ def through(linear: Callable[[Array], Any], cotangent: Cotangent) -> Any:
 
 def times(cotangent: Cotangent, factor: Any) -> Cotangent:
     return None if cotangent is None else cotangent * factor
-
-
-def unit_for(length: Array) -> Array:
-    """A power of two near the length, or 1 if that is 0 or not finite.
-
-    Round a pole, the k-th derivative goes as `length ** -k`. It leaves the float range long before
-    its product with k tangents does, so each order after the first is taken in this unit.
-    """
-    info = jnp.finfo(length.dtype)
-    bits = lax.bitcast_convert_type(length, f"int{info.bits}") & -(1 << info.nmant)
-    power = jnp.minimum(lax.bitcast_convert_type(bits, length.dtype), 1 / info.tiny)
-    return jnp.where((power > 0) & (length < jnp.inf), power, 1)
 
 
 @builtin(attrs=("length", "attributes"), kind="elementwise")
@@ -91,7 +80,8 @@ def elementwise_rules(of: Op, formula: Formula, length: Length = None) -> tuple[
 
     def double_grad(x: Array, out_grad: Array, grad_x_grad: Array, **attrs: Any) -> Any:
         attributes = tuple(map(attrs.get, of.attrs))
-        curved = _derivative_grad(x, grad_x_grad * out_grad, formula, 1, attributes, length)
+        step = grad_x_grad * _per_unit(x, None, length, attributes) if length else grad_x_grad
+        curved = step * out_grad * _derivative(x, formula, 2, attributes, length)
         return curved, grad(x, grad_x_grad, **attrs)
 
     return _declare(of, grad, ["x", "out_grad", *of.attrs], double_grad, of.attrs)

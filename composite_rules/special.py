@@ -10,7 +10,7 @@ from numpy.polynomial import Polynomial
 
 from composite_rules._bessel import bessel_derivative, scaled_bessel_derivative
 from composite_rules._formulas import horner, partial_rules, times_power, with_parity
-from composite_rules._incomplete_gamma import gammainc_partial
+from composite_rules._incomplete_gamma import gammainc_length, gammainc_partial
 from composite_rules._kinds import elementwise_rules
 from prim.ops._precision import bounded
 from prim.ops.special import (
@@ -155,8 +155,8 @@ def i1e_derivative(x: Array, order: int) -> Array:
     return scaled_bessel_derivative(x, order, 1)
 
 
-def _gammaincc_partial(x: Array, y: Array, i: int, j: int) -> Array:
-    return -gammainc_partial(x, y, i, j)
+def _gammaincc_partial(x: Array, y: Array, i: int, j: int, unit: Array | float = 1.0) -> Array:
+    return -gammainc_partial(x, y, i, j, unit)
 
 
 sinc_grad, sinc_double_grad = elementwise_rules(sinc, sinc_derivative)
@@ -169,5 +169,9 @@ i0_grad, i0_double_grad = elementwise_rules(i0, i0_derivative)
 i1_grad, i1_double_grad = elementwise_rules(i1, i1_derivative)
 i0e_grad, i0e_double_grad = elementwise_rules(i0e, i0e_derivative)
 i1e_grad, i1e_double_grad = elementwise_rules(i1e, i1e_derivative)
-gammainc_grad, gammainc_double_grad = partial_rules(gammainc, gammainc_partial)
-gammaincc_grad, gammaincc_double_grad = partial_rules(gammaincc, _gammaincc_partial)
+gammainc_grad, gammainc_double_grad = partial_rules(
+    gammainc, gammainc_partial, length=gammainc_length, parameter=True
+)
+gammaincc_grad, gammaincc_double_grad = partial_rules(
+    gammaincc, _gammaincc_partial, length=gammainc_length, parameter=True
+)

@@ -14,11 +14,11 @@ import numpy as np
 from prim.graph import compat, fingerprint, jaxprs, walker
 from prim.graph.types import Jaxpr, Value, Values
 
-Slots = Callable[[Hashable], Values]  # a list for each of the latest keys, which is empty at first
-slots = lambda size: lru_cache(size)(lambda key: list[Value]())
-
+Slots = Callable[[Hashable], Values]
+slots = lambda size: lru_cache(size)(lambda key: list[Value]())  # a list for each recent key
 _LARGE = 2**20  # entries of constants. Few programs with more are kept.
 _slot, _large_slot = slots(64), slots(4)
+_on_device = lambda x: x if _has_no_bytes(x) else jax.device_put(x, may_alias=False)
 
 
 def run_compiled(
@@ -28,7 +28,8 @@ def run_compiled(
 
     Its jaxpr takes the tracers, references and random keys that this one closes over, first.
     """
-    body, lifted = jaxprs.lifted(walker.splice(jaxpr, _holds_constants), _has_no_bytes)
+    holds_constants = lambda eqn: walker.is_group(eqn) and bool(walker.bodies_of(eqn)[0].consts)
+    body, lifted = jaxprs.lifted(walker.splice(jaxpr, holds_constants), _has_no_bytes)
     args, has_rule = [*lifted, *args], fingerprint.has_users_rule(body)
     is_traced = any(isinstance(x, jax.core.Tracer) for x in args)
     if isinstance(jnp.zeros(1), jax.core.Tracer) or (has_rule and is_traced):
@@ -42,14 +43,9 @@ def run_compiled(
     return kept(_large_slot if is_large else _slot, whole, make)(*args)
 
 
-def _holds_constants(eqn: Value) -> bool:
-    return walker.is_group(eqn) and bool(walker.bodies_of(eqn)[0].consts)
-
-
 def _has_no_bytes(x: Value) -> bool:
-    return isinstance(x, (jax.core.Tracer, jax.Ref)) or not isinstance(
-        jax.typeof(x).dtype, np.dtype
-    )
+    is_symbolic = isinstance(x, (jax.core.Tracer, jax.Ref))
+    return is_symbolic or not isinstance(jax.typeof(x).dtype, np.dtype)
 
 
 def compiled(f: Callable[..., Value], args: Values, is_traced: bool) -> Callable[..., Value]:
@@ -57,7 +53,7 @@ def compiled(f: Callable[..., Value], args: Values, is_traced: bool) -> Callable
     traced, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
     program, constants = jaxprs.lifted(owned(walker.inline(traced)), lambda _: True)
     with jax.core.eval_context():
-        constants = [jax.device_put(x) if isinstance(x, np.ndarray) else x for x in constants]
+        constants = [_on_device(x) if isinstance(x, np.ndarray) else x for x in constants]
     make = lambda: jax.jit(lambda *xs: jaxprs.evaluate(program, xs, jaxprs.keeping_sources()))
     run = kept(_slot, lambda: (is_traced, fingerprint.of_jaxpr(program, rules=is_traced)), make)
     return lambda *xs: jax.tree.unflatten(jax.tree.structure(shapes), run(*constants, *xs))
@@ -65,18 +61,14 @@ def compiled(f: Callable[..., Value], args: Values, is_traced: bool) -> Callable
 
 def owned(jaxpr: Jaxpr) -> Jaxpr:
     """With copies of its constants, which their owner may overwrite or delete."""
-
-    def copy(x: Value) -> Value:
-        if isinstance(x, jax.Array) and not _has_no_bytes(x):
-            with jax.core.eval_context():
-                return jax.device_put(x, may_alias=False)
-        return np.array(x) if isinstance(x, np.ndarray) else x
+    copy = lambda x: np.array(x) if isinstance(x, np.ndarray) else _on_device(x)
 
     def own(atom: Value) -> Value:
         is_shared = isinstance(getattr(atom, "val", None), np.ndarray)
         return type(atom)(atom.val.copy(), atom.aval) if is_shared else atom
 
-    constants = dict(zip(jaxpr.constvars, map(copy, jaxpr.consts)))
+    with jax.core.eval_context():
+        constants = dict(zip(jaxpr.constvars, map(copy, jaxpr.consts)))
     eqns = [eqn.replace(invars=list(map(own, eqn.invars))) for eqn in jaxpr.eqns]
     return compat.build_jaxpr(jaxpr, constants, jaxpr.invars, [*map(own, jaxpr.outvars)], eqns)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from prim.core.errors import describe
 
@@ -78,3 +78,15 @@ def require_order(name: str, x: Array) -> None:
             f"{name}: x is {describe(x)}, and complex numbers have no order. "
             "Use its real part or its absolute value."
         )
+
+
+def unit_for(length: Array) -> Array:
+    """A power of two near the length, or 1 if that is 0 or not finite.
+
+    Round a pole, the k-th derivative goes as `length ** -k`. It leaves the float range long before
+    its product with k tangents does, so each order after the first is taken in this unit.
+    """
+    info = jnp.finfo(length.dtype)
+    bits = lax.bitcast_convert_type(length, f"int{info.bits}") & -(1 << info.nmant)
+    power = jnp.minimum(lax.bitcast_convert_type(bits, length.dtype), 1 / info.tiny)
+    return jnp.where((power > 0) & (length < jnp.inf), power, 1)

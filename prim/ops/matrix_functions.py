@@ -6,18 +6,20 @@ The op's rule in the matrix accounts for both. `spectral_map` rewrites its funct
 """
 
 import itertools
-from functools import partial
+from functools import lru_cache, partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from prim.core.op import builtin
+from prim.graph import jaxprs
 from prim.graph.values import add_all
 from prim.ops._divided import Table, expanded, table_of
 from prim.ops._matrices import adjoint, diagonal_matrix, hermitian_part, matrices, product
-from prim.ops._precision import rounded
-from prim.ops._scalar import Parameters, Scalar, along, derivative
+from prim.ops._precision import rounded, unit_for
+from prim.ops._scalar import Parameters, Scalar, along, closed, derivative
 
 __all__ = ["polar"]
 
@@ -122,6 +124,48 @@ def _singular_frame(a: Array, left: Array, basis: Basis) -> tuple[Array, Array, 
     return left, diagonal_matrix(basis[0]).astype(a.dtype), basis[1]
 
 
+@lru_cache(maxsize=512)
+def _of_a_multiple(f: Scalar) -> Scalar:
+    """f(unit * x). The unit comes last, as its bits, so that no rule differentiates it."""
+    like = f.jaxpr.in_avals[0]
+
+    def g(x: Array, *parameters: Array) -> Array:
+        unit = lax.bitcast_convert_type(parameters[-1], like.dtype)
+        return jaxprs.evaluate(f.jaxpr, [x * unit, *parameters[:-1]])[0]
+
+    bits = like.update(dtype=np.dtype(f"int{8 * like.dtype.itemsize}"), weak_type=False)
+    return closed(g, [*f.jaxpr.in_avals, bits])
+
+
+def in_units(
+    f: Scalar, a: Array, basis: Basis, parameters: Parameters
+) -> tuple[Scalar, Array, Basis, Parameters]:
+    """The same function of one matrix, with the matrix in a unit in which f's curvature is about 1.
+
+    A difference of order k goes as `unit ** -k`, and leaves the range before its product with k
+    directions does. The unit is a power of two between 1 and the largest eigenvalue, and is 1
+    unless that is extreme and f's values show a curvature on that scale.
+    """
+    w, frozen = lax.stop_gradient((basis[0], parameters))
+    top, edge = w[jnp.abs(w).argmax()], 2.0 ** (jnp.finfo(w.dtype).maxexp // 16)
+    size = jnp.abs(top)
+    is_extreme = (size > edge) | (size < 1 / edge)
+    y = f(top * jnp.where(is_extreme, np.array([1, 0.75, 0.5], w.dtype), 1), frozen)
+    bend = jnp.abs((y[0] - y[1]) - (y[1] - y[2]))
+    is_curved = bend > 2**10 * float(jnp.finfo(w.dtype).eps) * jnp.abs(y).max()
+    length = size * lax.rsqrt(jnp.where(is_curved, 16 * bend, 1).astype(w.dtype))
+    length = jnp.clip(length, jnp.minimum(size, 1), jnp.maximum(size, 1))
+    unit = unit_for(jnp.where(is_curved, length, 1))
+    bits = lax.bitcast_convert_type(unit, f"int{8 * w.dtype.itemsize}")
+    return _of_a_multiple(f), a / unit.astype(a.dtype), (w / unit, basis[1]), (*parameters, bits)
+
+
+def of_a_matrix(f: Scalar, a: Array, basis: Basis, parameters: Parameters) -> Array:
+    """f of one Hermitian matrix."""
+    f, a, basis, parameters = in_units(f, a, basis, parameters)
+    return _frechet(f, a, basis, parameters, (), table_of(f, parameters, basis[0], 0))
+
+
 def in_eigenframe(fs: list[tuple[Scalar, Parameters]], a: Array, basis: Basis) -> list[Array]:
     """Each f of one Hermitian matrix, in a common basis in which its value is exactly diagonal.
 
@@ -135,7 +179,7 @@ def in_eigenframe(fs: list[tuple[Scalar, Parameters]], a: Array, basis: Basis) -
         steep |= jnp.abs(y[:, None] - y) > jnp.abs(y) + 4 * gaps * jnp.abs(slope)
     distinct = gaps > 64 * float(jnp.finfo(w.dtype).eps) * jnp.abs(w).max()
     b = _eigenframe(a, basis, (steep | steep.T) & distinct)[1]
-    return [_frechet(f, b, (w, eye), xs, (), table_of(f, xs, w, 0)) for f, xs in fs]
+    return [of_a_matrix(f, b, (w, eye), xs) for f, xs in fs]
 
 
 def stretch(a: Array) -> tuple[Array, Array, Array]:

@@ -31,7 +31,7 @@ from prim.ops._matrices import from_triangle, hermitian_part
 from prim.ops._precision import wide
 from prim.ops._scalar import Parameters, Scalar, staged
 from prim.ops.factorizations import det
-from prim.ops.matrix_functions import _trace, in_eigenframe, stretch
+from prim.ops.matrix_functions import _trace, in_eigenframe, in_units, stretch
 from prim.ops.spectral import eigh
 from prim.rewriting.straight_through import straight_through
 from prim.rewriting.symmetry import EIGENVALUE, Entry, Factors, Symmetric, Symmetries, spectrum_of
@@ -131,7 +131,7 @@ def _of_one_matrix(
     terms = []
     if singles:
         f, parameters = scalar(*singles)
-        terms.append(_trace(f, a, (w, v), parameters))
+        terms.append(_trace(*in_units(f, a, (w, v), parameters)))
     if kinds:
         matrices = jnp.stack(in_eigenframe([scalar((1, f)) for f in kinds], a, (w, v)))
     for (times, coefficient, fs), monomials in found.orbits.items():

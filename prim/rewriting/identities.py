@@ -5,6 +5,7 @@ Each takes an equation and the jaxpr around it, and gives an equal expression, o
 
 import math
 from collections.abc import Callable
+from itertools import zip_longest
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,12 +19,16 @@ from prim.graph.environment import Environment
 from prim.graph.equations import our_op, traits_of
 from prim.graph.linearity import data_places
 from prim.graph.traits import Layout
-from prim.graph.types import Array, Atom, Eqn, Value
-from prim.graph.values import compact
+from prim.graph.types import Atom, Eqn, Value
+from prim.graph.values import add_all
 from prim.rewriting import equivalents
 
 _DEEPEST = 8  # equations between a root and its square
 _HIGHEST_POLYGAMMA = 20  # our formula grows with the order
+
+# Gives two factors of a square. Derivatives in an area leave the range long before those in a
+# length, so if it is asked to, and JAX's own rule forms no area, the factors are two lengths.
+Square = Callable[[bool], tuple[Value, Value]]
 
 
 def _exponent(eqn: Eqn, around: Environment) -> Value:
@@ -46,10 +51,11 @@ def even_power_of_a_root(eqn: Eqn, around: Environment) -> Value:
         return None
     base, half = eqn.invars[0], int(_exponent(eqn, around) // 2)
     if square := radicand(base, around):
-        return jnp.broadcast_to(square() ** half, eqn.outvars[0].aval.shape)
+        return jnp.broadcast_to(square(False)[0] ** half, eqn.outvars[0].aval.shape)
     if square := _square_of_a_multiple(base, around, _DEEPEST):
         # The root's square may be out of range, so the formula serves where they disagree.
-        size, squared = around.read(base), square()
+        size, (part, unit) = around.read(base), square(True)
+        squared = part * jnp.where(jnp.isfinite(unit), unit, 0)  # or XLA merges their factors
         size, again = lax.stop_gradient((size, squared / size))
         agree = (size == 0) | (abs(again - size) < 1e-3 * abs(size))
         return jnp.where(agree, squared**half, jaxprs.bind(eqn, around.operands(eqn))[0])
@@ -72,8 +78,9 @@ def root_times_its_multiple(eqn: Eqn, around: Environment) -> Value:
     if not (found := _root_and_its_multiple(eqn, around)):
         return None
     root, inner = found
-    square = radicand(root, around)()  # type: ignore[misc]
-    return jaxprs.bind(inner, [square if x is root else around.read(x) for x in inner.invars])[0]
+    part, unit = radicand(root, around)(True)  # type: ignore[misc]
+    (multiple,) = jaxprs.bind(inner, [part if x is root else around.read(x) for x in inner.invars])
+    return multiple * unit
 
 
 def squares_a_root(eqn: Eqn, around: Environment) -> bool:
@@ -93,30 +100,31 @@ def is_root(eqn: Eqn) -> bool:
     return eqn.primitive is lax.sqrt_p or name in ("sqrt", "hypot")
 
 
-def radicand(atom: Atom, around: Environment) -> Callable[[], Array] | None:
+def radicand(atom: Atom, around: Environment) -> Square | None:
     """If the atom is a square root, how to compute what it is the root of."""
     eqn = around.producer(atom)
     if eqn is None or len(eqn.outvars) != 1 or is_complex(atom.aval):
         return None
     is_power = eqn.primitive is lax.pow_p and around.number(eqn.invars[1]) == 0.5
 
-    def square() -> Array:
-        xs, root = around.operands(eqn), around.read(atom)
+    def square(in_lengths: bool) -> tuple[Value, Value]:
+        xs, root = around.operands(eqn), lax.stop_gradient(around.read(atom))
+        unit: Value = np.ones((), root.dtype)
         if is_power or eqn.primitive is lax.sqrt_p or our_op(eqn) == "sqrt":
-            # Where the root is NaN, the derivatives stay so.
-            return xs[0] * lax.stop_gradient(jnp.where(jnp.isnan(root), root, 1))
-        if eqn.primitive is lax.abs_p:
-            return xs[0].real ** 2 + xs[0].imag ** 2
-        if len(xs) == 2:
-            return xs[0] ** 2 + xs[1] ** 2
-        return jnp.sum(xs[0] ** 2, _two_norm_axes(eqn)).reshape(atom.aval.shape)
+            return xs[0] * jnp.where(jnp.isnan(root), root, 1), unit  # NaN stays in derivatives
+        xs = [xs[0].real, xs[0].imag] if eqn.primitive is lax.abs_p else xs
+        axes, times = (len(xs) == 1 and _two_norm_axes(eqn)) or (), lambda x: x**2
+        if in_lengths and library.function_of(eqn) != "norm":
+            least = float(jnp.finfo(root.dtype).tiny) ** 0.5
+            unit = jnp.where((root > 0) & (root < jnp.inf), jnp.maximum(root, least), 1)
+            shape = [1 if a in axes else n for a, n in enumerate(jnp.shape(xs[0]))]
+            times = lambda x: x * (x / (unit.reshape(shape) if axes else unit))
+        return jnp.sum(add_all(map(times, xs)), axes).reshape(root.shape), unit
 
     return square if is_power or is_root(eqn) else None
 
 
-def _square_of_a_multiple(
-    atom: Atom, around: Environment, depth: int
-) -> Callable[[], Array] | None:
+def _square_of_a_multiple(atom: Atom, around: Environment, depth: int) -> Square | None:
     """If the atom is a root, scaled or moved about, how to square it without the root."""
     eqn = around.producer(atom)
     if eqn is None:
@@ -126,26 +134,21 @@ def _square_of_a_multiple(
     scales = eqn.primitive in (lax.mul_p, lax.div_p, lax.neg_p)
     if not (moves or scales) or depth == 0 or is_complex(atom.aval):
         return radicand(atom, around)
-    primitive, factors = eqn.primitive, eqn.invars[: 1 + (eqn.primitive is lax.mul_p)]
+    factors = eqn.invars[: 1 + (eqn.primitive is lax.mul_p)]
     squares = [_square_of_a_multiple(factor, around, depth - 1) for factor in factors]
-    if primitive is lax.neg_p or not any(squares):
-        return squares[0]
-    fill = eqn.params.get("fill_value")
-    squared = eqn if fill is None else eqn.replace(params={**eqn.params, "fill_value": fill**2})
 
-    def square() -> Value:
+    def square(in_lengths: bool) -> tuple[Value, Value]:
         xs = around.operands(eqn)
-        pairs = list(zip(xs, [*squares, *[None] * len(xs)]))
-        (y,) = jaxprs.bind(squared, [s() if s else x for x, s in pairs])
-        if moves or len(compact(squares)) == len(xs):
-            return y
-        # The other factor is applied twice, since the slopes of its square may be out of range.
-        # XLA may square it all the same.
-        factor = lax.stop_gradient(next(x for x, s in pairs if not s))
-        is_in_range = jnp.isfinite(size := lax.square(factor)) & ((size != 0) | (factor == 0))
-        return jaxprs.bind(eqn, [y if s else x for x, s in pairs])[0] * is_in_range
+        pairs = [s(in_lengths) if s else (x, x) for x, s in zip_longest(xs, squares)]
+        if moves:
+            pairs[0] = pairs[0][0], jnp.broadcast_to(pairs[0][1], jnp.shape(xs[0]))
+        (part,), (unit,) = (jaxprs.bind(eqn, operands) for operands in zip(*pairs))
+        for x in () if moves else (x for x, s in zip_longest(xs, squares) if not s):
+            size = lax.square(x := lax.stop_gradient(x))  # which XLA may form, from both factors
+            unit *= jnp.isfinite(size) & ((size != 0) | (x == 0))
+        return part, unit
 
-    return square
+    return square if any(squares) else None
 
 
 def _two_norm_axes(eqn: Eqn) -> tuple[int, ...] | None:

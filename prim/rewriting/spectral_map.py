@@ -10,11 +10,10 @@ from jax import Array
 from prim.core.errors import describe
 from prim.graph import jaxprs
 from prim.graph.compat import varying_axes
-from prim.ops._divided import table_of
 from prim.ops._matrices import hermitian_part, matrices
 from prim.ops._precision import as_dtype, rounded
 from prim.ops._scalar import Parameters, Scalar, closed, staged, varying
-from prim.ops.matrix_functions import _common_dtype, _diagonalize, _frechet
+from prim.ops.matrix_functions import _common_dtype, _diagonalize, of_a_matrix
 from prim.rewriting.transform import rewritten
 
 
@@ -58,10 +57,7 @@ def _spectral_map(f: Scalar, parameters: Parameters, a: Array) -> Array:
     if axes := frozenset().union(*(varying_axes(jax.typeof(x)) for x in (a, *parameters))):
         f = varying(f, axes)
 
-    def each(a: Array) -> Array:
-        basis = _diagonalize(a)
-        return _frechet(f, a, basis, parameters, (), table_of(f, parameters, basis[0], 0))
-
     if a.size == 0:
         return as_dtype(a, _common_dtype(a, f.jaxpr.out_avals[0].dtype))
+    each = lambda a: of_a_matrix(f, a, _diagonalize(a), parameters)
     return jnp.vectorize(each, signature="(n,n)->(n,n)")(hermitian_part(a))

@@ -11,8 +11,8 @@ from prim.core.float64 import keeps_its_digits
 from prim.graph import caching, fingerprint, jaxprs, tracing
 from prim.graph.compat import Settings
 from prim.graph.tracing import is_array
-from prim.graph.types import Flat, Jaxpr, Values
-from prim.rewriting.transform import rewritten
+from prim.graph.types import Jaxpr, Values
+from prim.rewriting.transform import run_rewritten
 
 # The leaves to trace, in the order in which that is tried. A float or a NumPy array is usually
 # data. It is static if f needs its value, as it does a dropout rate's, or needs it in float64.
@@ -43,11 +43,6 @@ def _staged(call: tuple[Any, Any, Any]) -> tuple[Jaxpr, Values, tracing.Builder,
     return *tracing.stage(run, call, {}, last), changes[-1]
 
 
-def _repaired(jaxpr: Jaxpr) -> Flat:
-    better = rewritten(jaxpr)
-    return lambda *xs: jaxprs.evaluate(better, xs, jaxprs.keeping_sources())
-
-
 def rewrite(f: Callable[..., Any]) -> Callable[..., Any]:
     """The same function, with derivatives that are finite and accurate in more places.
 
@@ -61,15 +56,15 @@ def rewrite(f: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(f):
         raise TypeError(f"rewrite: f must be a function, but is {f!r}.")
-    has_weights = any(map(is_array, jax.tree.leaves(f)))
-    function = f if has_weights else lambda *args, **kwargs: f(*args, **kwargs)
+    function = f if any(map(is_array, jax.tree.leaves(f))) else functools.partial(f)
     slots = caching.slots(4)  # its own, since equal jaxprs may point at different source lines
 
     def run(jaxpr: Jaxpr, xs: Values) -> Values:
         if fingerprint.has_users_rule(jaxpr):
-            return _repaired(jaxpr)(*xs)
+            return run_rewritten(jaxpr, xs)
         key = lambda: (Settings.current(), fingerprint.of_jaxpr(jaxpr))
-        return caching.kept(slots, key, lambda: jax.jit(_repaired(caching.owned(jaxpr))))(*xs)
+        make = lambda: jax.jit(functools.partial(run_rewritten, caching.owned(jaxpr)))
+        return caching.kept(slots, key, make)(xs)
 
     @functools.wraps(f, updated=())
     def rewritten_f(*args: Any, **kwargs: Any) -> Any:

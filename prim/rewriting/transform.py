@@ -11,6 +11,7 @@ from prim.graph import compat, jaxprs, library, walker
 from prim.graph.bodies import is_plain
 from prim.graph.calls import call_of
 from prim.graph.compat import Settings
+from prim.graph.constants import Constants
 from prim.graph.cse import cse
 from prim.graph.dataflow import active_variables
 from prim.graph.environment import Environment
@@ -49,15 +50,22 @@ def rewritten(jaxpr: Jaxpr) -> Jaxpr:
     )
 
 
-def _run_rewritten(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
+def run_rewritten(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
     return jaxprs.evaluate(rewritten(jaxpr), args, jaxprs.keeping_sources())
+
+
+def _apart(x: Value, known: Value) -> Value:
+    """XLA multiplies constant factors together first, and two extreme ones may leave the range."""
+    is_number = known is not None and known.size == 1 and known.dtype in (np.float32, np.float64)
+    is_extreme = is_number and abs(np.frexp(known.item())[1]) > np.finfo(known.dtype).maxexp / 4
+    return lax.optimization_barrier(x) if is_extreme else x
 
 
 def _substitute(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
     jaxpr = with_traces(walker.inline(jaxpr, _opens), rewritten)
     jaxpr = walker.inline(with_series(jaxpr), _opens)
     active, around = active_variables(jaxpr, (True,) * len(args)), Environment(jaxpr, args)
-    overflows = Overflows(jaxpr, around, active)
+    overflows, constants = Overflows(jaxpr, around, active), Constants(jaxpr)
 
     def replace(eqn: Eqn, xs: Values) -> Values:
         if eqn.primitive in (lax.dynamic_slice_p, lax.dynamic_update_slice_p):
@@ -77,8 +85,10 @@ def _substitute(jaxpr: Jaxpr, args: Sequence[Value]) -> Values:
             better = op(*xs)
             if equivalents.computes_the_same_bits(eqn, op, xs):
                 return [better]
+        if eqn.primitive in (lax.mul_p, lax.div_p):
+            xs = [_apart(x, constants.narrow(atom, False)) for x, atom in zip(xs, eqn.invars)]
         if better is None:  # control flow is masked together with what is around it
-            return walker.descend(eqn, xs, _substitute if can_run_twice(eqn) else _run_rewritten)
+            return walker.descend(eqn, xs, _substitute if can_run_twice(eqn) else run_rewritten)
         return [straight_through(better, *jaxprs.bind(eqn, lax.stop_gradient(xs)))]
 
     with jax.named_scope(SCOPE):

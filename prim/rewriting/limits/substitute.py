@@ -105,9 +105,9 @@ class Patch:
     ) -> Array:
         """y with the series' derivatives, and if it `is_noisy` with the series' value too."""
         point, local, power = self.point, self.local, 1 + self.point.is_root
-        x = self._variable(around)
-        v = (viewed(x, local.view) * self.unit**-power).astype(y.dtype)
-        frozen, symbols = lax.stop_gradient(v), _Symbols(around, y.dtype)
+        x, size = self._variable(around)
+        v, size = (viewed(z, local.view).astype(y.dtype) for z in (x, size * self.unit**-power))
+        frozen, symbols = lax.stop_gradient(v) * size, _Symbols(around, y.dtype)
         near = symbols.within(self.radii, abs(frozen), power) & (point.is_bounded or frozen >= 0)
         for limit, is_signed in local.limits:
             lead = limit.coefficient(limit.lowest) if is_signed else None
@@ -116,8 +116,8 @@ class Patch:
         near &= symbols.checked([(self.scale, 1), *(t for p in self.parts for t in p.factor)])
         step, end = self.step or 1, local.sides[0].end / power
 
-        def terms_at(v: Array) -> list[Value]:
-            z, found = v * (symbols.monomial(self.scale) * step**-power), list[Value]()
+        def terms_at(v: Array, size: Value) -> list[Value]:
+            z, found = v * (size * symbols.monomial(self.scale) * step**-power), list[Value]()
             for factor, terms, is_signed in self.parts:
                 powers = {k / power: c * step**k for k, c in terms.items()}
                 part = sum_of_powers(z, powers, end if self.step or not found else math.inf)
@@ -126,9 +126,10 @@ class Patch:
                 found.append(symbols.sum(factor) * part)
             return found or [jnp.zeros_like(y)]
 
-        trial, value = lax.stop_gradient((add_all(terms_at(frozen)), y))
+        trial, value = lax.stop_gradient((add_all(terms_at(frozen, 1.0)), y))
         near &= (frozen == 0) | (jnp.isfinite(trial) & ~(abs(trial - value) > self._loss(around)))
-        total = terms_at(choose(near, v, jnp.zeros_like(frozen)))
+        size = jnp.where(near, size, 0) if size.ndim else size
+        total = terms_at(choose(near, v, jnp.zeros_like(frozen)), size)
         if (kink := self._kink(x, around, active)) is not None:
             total.append(viewed(kink, local.view).astype(y.dtype))
         value = jnp.where(near & jnp.isfinite(value), trial, value) if is_noisy else value
@@ -146,13 +147,13 @@ class Patch:
                 errors[eqn.outvars[0]] = error + float(info.tiny / info.eps) * underflows
         return errors.get(self.steps[-1].outvars[0], 0) * (_SLACK * float(info.eps))
 
-    def _variable(self, around: Environment) -> Array:
-        """h, or for a root its square."""
+    def _variable(self, around: Environment) -> tuple[Array, Value]:
+        """h, or for a root its square, as two factors. The second has no derivative."""
         var, centre, power, is_root, _ = self.point
-        if is_root:
-            return around.read(var) if power == 2 else identities.radicand(var, around)()  # type: ignore[misc]
+        if is_root and power == 1:
+            return identities.radicand(var, around)(True)  # type: ignore[misc]
         centre = centre if isinstance(centre, float) else around.read(centre)
-        return jnp.asarray(around.read(var) - centre)
+        return jnp.asarray(around.read(var) if is_root else around.read(var) - centre), np.ones(())
 
     def _kink(self, x: Array, around: Environment, active: Container[Var]) -> Array | None:
         """r ** k has k - 1 derivatives if r is the root of a sum of squares, and else half that."""
