@@ -110,8 +110,9 @@ def _by_powers(a: Array, y: Array, start: _Series, order: int, unit: Array | flo
     For a whole a the most singular terms are exactly 0. Of those that are not, the last prevails.
     """
     value, series = jnp.zeros_like(y), start
+    shift = order * jnp.log(unit) if order else 0.0
     for k in range(order + 1):
-        power = _weight(a, y, k + 1, order * jnp.log(unit) if order else 0.0)
+        power = _weight(a, y, k + 1, shift)
         if len(start) > 1:  # y ** 0 does not hold log(y) back
             power = jnp.where((y == 0) & (a == k + 1), jnp.inf, power)
         factor = (-1) ** (order - k) * float(math.comb(order, k)) * series[-1]
@@ -133,9 +134,10 @@ def _by_recurrence(a: Array, y: Array, start: _Series, order: int) -> Array:
 def gammainc_length(a: Array, y: Array) -> Array:
     """Near 0 the j-th derivative goes as `y ** (a - j)`, unless a is whole and there is no pole.
 
-    In this unit the first four lie between the first and 1.
+    In units of y each is as large as the first, so that serves only while the first is in range.
     """
-    return jnp.where((y < 1) & (a != jnp.round(a)), y ** jnp.clip((4 - a) / 3, 0, 1), 1)
+    most = jnp.where(y > float(jnp.finfo(y.dtype).tiny) ** 0.45, 3, 2).astype(a.dtype)
+    return jnp.where((a < most) & (a != jnp.floor(a)), jnp.minimum(y, 1), 1)
 
 
 def gammainc_partial(a: Array, y: Array, i: int, j: int, unit: Array | float = 1.0) -> Array:

@@ -180,7 +180,7 @@ def _adjugate_series(steps: Sequence[Array], identity: Array) -> Array:
     return series[tuple(range(len(steps)))]
 
 
-def _excess(x: Array, axis: int, order: int, is_whole: Array | bool) -> Array:
+def _excess(x: Array, axis: int, order: int, is_whole: Array) -> Array:
     """The power of 2 by which each row or column is larger than the `order + 1` smallest, or if it
     `is_whole` than 1."""
     sizes, most = jnp.max(jnp.abs(x), axis), jnp.finfo(x.dtype).maxexp - 2
@@ -195,22 +195,19 @@ def _singular_cofactors(x: Array, directions: Sequence[Array]) -> Array:
 
     A huge row or column would drown the other singular values in its rounding errors, so it is
     scaled down. Scaling up a tiny one keeps the digits of small entries and may lose the large
-    ones. So if there is one, that is done too, and each entry takes the smaller error bound.
+    ones. So if their sizes differ, that is done too, and each entry takes the smaller bound.
     """
     order = len(directions) + 1
 
-    def balanced(is_whole: Array | bool) -> tuple[Array, Array, Array]:
-        rows = _excess(x, 1, order, is_whole)[:, None]
-        columns = _excess(x / rows, 0, order, is_whole)
-        return x / rows / columns, rows, columns
-
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, best, least = state
-        found, bound = _by_singular_values(*balanced(count > 0), directions)
+        rows = _excess(x, 1, order, count > 0)[:, None]
+        columns = _excess(x / rows, 0, order, count > 0)
+        found, bound = _by_singular_values(x / rows / columns, rows, columns, directions)
         is_better = (count == 0) | ((bound < least) & jnp.isfinite(found))
         return count + 1, jnp.where(is_better, found, best), jnp.where(is_better, bound, least)
 
-    sizes = jnp.stack([jnp.abs(balanced(False)[0]).max(axis) for axis in (0, 1)])
+    sizes = jnp.stack([jnp.abs(x).max(axis) for axis in (0, 1)])
     is_graded = jnp.any((sizes > 0) & (sizes < sizes.max() / 16))
     start = jnp.int32(0), jnp.zeros_like(x), jnp.zeros_like(x.real)
     return lax.while_loop(lambda state: state[0] <= is_graded.astype(jnp.int32), attempt, start)[1]

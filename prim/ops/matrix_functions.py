@@ -147,15 +147,16 @@ def in_units(
     unless that is extreme and f's values show a curvature on that scale.
     """
     w, frozen = lax.stop_gradient((basis[0], parameters))
-    top, edge = w[jnp.abs(w).argmax()], 2.0 ** (jnp.finfo(w.dtype).maxexp // 16)
-    size = jnp.abs(top)
+    top = jnp.where(w[-1] > -w[0], w[-1], w[0])  # they ascend
+    size, edge = jnp.abs(top), 2.0 ** (jnp.finfo(w.dtype).maxexp // 16)
     is_extreme = (size > edge) | (size < 1 / edge)
     y = f(top * jnp.where(is_extreme, np.array([1, 0.75, 0.5], w.dtype), 1), frozen)
     bend = jnp.abs((y[0] - y[1]) - (y[1] - y[2]))
-    is_curved = bend > 2**10 * float(jnp.finfo(w.dtype).eps) * jnp.abs(y).max()
+    is_curved = bend > 2**10 * float(jnp.finfo(w.dtype).eps) * jnp.abs(y[0])
     length = size * lax.rsqrt(jnp.where(is_curved, 16 * bend, 1).astype(w.dtype))
     length = jnp.clip(length, jnp.minimum(size, 1), jnp.maximum(size, 1))
-    unit = unit_for(jnp.where(is_curved, length, 1))
+    # Else XLA computes it again wherever it is used.
+    unit = lax.optimization_barrier(unit_for(jnp.where(is_curved, length, 1)))
     bits = lax.bitcast_convert_type(unit, f"int{8 * w.dtype.itemsize}")
     return _of_a_multiple(f), a / unit.astype(a.dtype), (w / unit, basis[1]), (*parameters, bits)
 
