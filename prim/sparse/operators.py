@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from prim.core import units
 from prim.core.arguments import Argnums, Point, require_function, whole
 from prim.core.errors import describe
 from prim.graph import jaxprs
@@ -20,7 +21,7 @@ from prim.graph.compat import Settings
 from prim.graph.types import Jaxpr, Mask, Shape, Value, Values
 from prim.graph.values import selected
 from prim.rewriting.transform import rewritten
-from prim.sparse import limits, pieces, tensors, units
+from prim.sparse import limits, pieces, tensors
 from prim.sparse.chains import in_pieces
 from prim.sparse.limits import described
 from prim.sparse.rows import as_rows, in_range, of_rows

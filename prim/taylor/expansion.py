@@ -14,14 +14,16 @@ import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 
+from prim.core import units
 from prim.core.arguments import Point
+from prim.core.series import scaled
 from prim.graph import jaxprs, tracing
 from prim.graph.bodies import source_of
 from prim.graph.caching import run_compiled
 from prim.graph.compat import Settings
 from prim.graph.dataflow import is_inexact
 from prim.graph.equations import name_of
-from prim.graph.types import Array, Jaxpr, Value, Values
+from prim.graph.types import Array, Jaxpr, Mask, Value, Values
 from prim.rewriting.transform import rewritten
 from prim.taylor import directions as stencils
 from prim.taylor import slots
@@ -104,17 +106,40 @@ class Expansion:
         """With a row of coefficients for each slot."""
         return [jet.map_along(space.rows, jet.slots) for jet in self._run(space, seeds)]
 
+    @property
+    def _active(self) -> Mask:
+        return (False,) * len(self.fixed) + (True,) * len(self.xs)
+
     def _run(self, space: Space, seeds: Values) -> list[Jet]:
+        """Along shorter directions too, if constant factors take the coefficients out of range."""
+        jets = self._expand(space, seeds)
+        if not (gain := units.needed_gain(self.jaxpr, self._active, space.order)):
+            return jets
+
+        def shortened(x: Value) -> Value:
+            if not isinstance(x, Jet):
+                return x
+            along = (scaled(c, 2.0 ** (-gain * k)) for k, c in enumerate(x.along, 1))
+            return replace(x, along=jax.tree.map(lax.optimization_barrier, tuple(along)))
+
+        def filled(y: Jet, other: Jet) -> Jet:
+            *along, top = (
+                jax.tree.map(partial(units.filled_in, gain=gain, order=min(k, space.order)), a, b)
+                for k, (a, b) in enumerate(zip((*y.along, y.top), (*other.along, other.top)), 1)
+            )
+            return replace(y, along=tuple(along), top=top)
+
+        return list(map(filled, jets, self._expand(space, list(map(shortened, seeds)))))
+
+    def _expand(self, space: Space, seeds: Values) -> list[Jet]:
         if space.order > _FLOAT16_ORDER and any(x.dtype == np.float16 for x in self.xs):
             raise TypeError(
                 f"{self.name}: x is float16, whose range ends at order {_FLOAT16_ORDER}, but the "
                 f"order is {space.order}. Use float32."
             )
         args = [*self.fixed, *(seeds if space.order else self.xs)]
-        space, is_plain = (
-            replace(space, is_inner=self.is_inner),
-            self._has_plain_primal(space.order),
-        )
+        space = replace(space, is_inner=self.is_inner)
+        is_plain = has_plain_primal(self.jaxpr, self._active, space.order)
         if space.mirrored and (self.is_reversed or is_plain):
             raise NotMirrored
         if self.is_reversed:
@@ -126,10 +151,6 @@ class Expansion:
         self.aux = list(map(value_of, outs[self.wanted :]))
         constant = (None,) * space.depth
         return [y if isinstance(y, Jet) else Jet(y, constant) for y in outs[: self.wanted]]
-
-    def _has_plain_primal(self, order: int) -> bool:
-        active = (False,) * len(self.fixed) + (True,) * len(self.xs)
-        return has_plain_primal(self.jaxpr, active, order)
 
     def _of(self, take: Callable[["Expansion"], Values]) -> "Expansion":
         """The expansion of what `take` reads from this one, as a function of the point."""

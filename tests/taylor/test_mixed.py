@@ -86,3 +86,8 @@ def test_a_custom_rule_is_used_as_often_as_nested_grad_uses_it(kind, calls_itsel
     x = np.linspace(1, 2, 70, dtype=np.float32)
     expected = (84 if calls_itself else 36) * (x**2).sum()
     np.testing.assert_allclose(uncompiled(prim.laplacian(f))(x), expected, 1e-5)
+
+
+def test_a_small_factor_of_a_large_coefficient():
+    f, x = lambda x: (1e-25 * jnp.sin(1e20 * x)).sum(), np.float32([1e-20, 2e-20])
+    np.testing.assert_allclose(prim.laplacian(f)(x), -1e15 * (np.sin(1) + np.sin(2)), 1e-5)

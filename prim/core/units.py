@@ -16,7 +16,7 @@ from prim.graph.constants import Constants
 from prim.graph.dataflow import among, is_inexact
 from prim.graph.equations import calculus_of
 from prim.graph.traits import Calculus
-from prim.graph.types import Jaxpr, Mask, Value, Values
+from prim.graph.types import Array, Jaxpr, Mask, Value, Values
 from prim.graph.values import merge, selected
 
 Derivatives = Callable[[Jaxpr, Values, Mask], Values]  # arrays or BCOOs
@@ -32,7 +32,7 @@ def _gain(jaxpr: Jaxpr, active: Mask) -> int:
         gain = max((gains[var] for var in selected(eqn.invars, moves)), key=abs)
         is_product = eqn.primitive is lax.mul_p and not all(moves)
         if is_product or (eqn.primitive is lax.div_p and not moves[1]):
-            factor = constants.narrow(eqn.invars[moves[0]], compiles=False)
+            factor = constants.narrow(eqn.invars[moves[0]], if_cheap=True)
             if factor is not None and factor.size:
                 gain += int(np.frexp(float(abs(factor).max()))[1]) * (1 if is_product else -1)
         elif calculus_of(eqn) is not Calculus.LINEAR:
@@ -41,14 +41,27 @@ def _gain(jaxpr: Jaxpr, active: Mask) -> int:
     return found
 
 
+def needed_gain(jaxpr: Jaxpr, active: Mask, forwards: int) -> int:
+    """That power, if it takes so many forward derivatives out of range. Else 0."""
+    xs = [x for x in selected(jaxpr.in_avals, active) if is_inexact(x)]
+    room = min((int(jnp.finfo(x.dtype).maxexp) for x in xs), default=0) - 8
+    gain = _gain(walker.inline(jaxpr), active) if xs else 0
+    return 0 if abs(gain) * forwards < room else int(np.clip(gain, -room, room))
+
+
+def filled_in(plain: Array, scaled: Array, gain: int, order: int) -> Array:
+    """A derivative, with the entries that are 0 or not finite from the one in the other unit."""
+    for _ in range(order):
+        scaled = lax.optimization_barrier(scaled * 2.0**gain)
+    return jnp.where(jnp.isfinite(scaled) & ((plain == 0) | ~jnp.isfinite(plain)), scaled, plain)
+
+
 def in_range(derive: Derivatives, jaxpr: Jaxpr, args: Values, active: Mask, order: int) -> Values:
-    """`derive(jaxpr, args, active)`. The second unit fills in entries that are 0 or not finite."""
-    xs, gain = selected(jaxpr.in_avals, active), _gain(walker.inline(jaxpr), active)
-    largest = min((jnp.finfo(x.dtype).maxexp for x in xs), default=np.inf)
+    """`derive(jaxpr, args, active)`, in the other unit too if that is needed."""
     forwards = max(1, order - (sum(y.size for y in jaxpr.out_avals) == 1))
-    if abs(gain) * forwards < largest - 8:
+    if not (gain := needed_gain(jaxpr, active, forwards)):
         return derive(jaxpr, args, active)
-    count, gain = len(xs), int(np.clip(gain, 8 - largest, largest - 8))
+    count = len(xs := selected(jaxpr.in_avals, active))
 
     def moved(unit: Value, *rest: Value) -> Values:
         pairs = zip(selected(rest[count:], active), rest[:count])
@@ -63,10 +76,6 @@ def in_range(derive: Derivatives, jaxpr: Jaxpr, args: Values, active: Mask, orde
         if hasattr(plain, "indices"):
             plain.data = chosen(plain.data, scaled.data)
             return plain
-        for _ in range(order):
-            scaled = lax.optimization_barrier(scaled * 2.0**gain)
-        return jnp.where(
-            jnp.isfinite(scaled) & ((plain == 0) | ~jnp.isfinite(plain)), scaled, plain
-        )
+        return filled_in(plain, scaled, gain, order)
 
     return list(map(chosen, *(derive(both, given(unit), is_step) for unit in (1.0, 2.0**-gain))))
