@@ -14,8 +14,8 @@ from prim.program.decomposition import decompose
 from prim.program.program import Program, make_program
 from prim.rewriting.spectral_map import spectral_map
 from prim.rewriting.staging import rewrite
-from prim.sparse.nlp import nlp
-from prim.sparse.operators import derivative_tensor, hessian, jacobian
+from prim.solvers.nlp import nlp
+from prim.sparse.api import derivative_tensor, hessian, jacobian
 from prim.taylor.mean import batch_mean
 from prim.taylor.operators import (
     biharmonic,

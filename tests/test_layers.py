@@ -13,7 +13,7 @@ LAYERS = [
     ["prim.ops"],
     ["composite_rules", "prim.rewriting", "prim.program"],
     ["prim.taylor", "prim.sparse"],
-    ["prim.checking"],
+    ["prim.solvers", "prim.checking"],
     ["prim.cli"],
 ]
 MODULES = {

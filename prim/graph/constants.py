@@ -1,7 +1,6 @@
 """The values in a jaxpr that are known while tracing."""
 
-from collections.abc import Iterable, Sequence
-from functools import reduce
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -9,10 +8,8 @@ from jax import lax
 
 from prim.graph import compat, folding, index_maps, jaxprs, walker
 from prim.graph.bodies import FOR_PALLAS, bodies_of, form_of
-from prim.graph.calls import is_region
 from prim.graph.dataflow import among, is_copy, is_inexact, shape_of
 from prim.graph.environment import Environment
-from prim.graph.linearity import data_places
 from prim.graph.traits import Calculus, Form, Layout, Singular, primitive_traits
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Value, Values, Var
 
@@ -39,8 +36,6 @@ class Constants:
         self.decisions: set[Var] = set()
         self._rounded: set[Var] = set()  # the floats that come from arithmetic
         self._costly: set[Var] = set()  # what comes from a loop, a factorisation or random bits
-        self._supports: dict[Var, np.ndarray] = {}
-        self._pending = iter(jaxpr.eqns)  # whose supports are not yet found
         self._spread()
 
     def learn(self, values: dict[Var, Value]) -> None:
@@ -93,38 +88,6 @@ class Constants:
         if eqn.primitive is lax.gather_p:
             return not index_maps.origins(other, 0, self.value).valid.all()
         return not index_maps.targets(eqn, self.value).valid.all()
-
-    def support(self, atom: Atom) -> np.ndarray:
-        """False where a constant factor or mask makes the atom 0. It broadcasts to the atom."""
-        if atom in self:
-            return np.asarray((known := self.narrow(atom, True)) is None or known != 0)
-        while atom not in self._supports and atom not in self._values:
-            eqn = next(self._pending)
-            is_open = all(is_inexact(var.aval) and var not in self for var in eqn.outvars)
-            masks = self._passed_on(eqn) if is_open else None
-            self._supports.update(zip(eqn.outvars, masks or [np.array(True)] * len(eqn.outvars)))
-        return np.array(self._supports.get(atom, True), copy=None, ndmin=len(shape_of(atom)))
-
-    def _passed_on(self, eqn: Eqn) -> Values | None:
-        row = primitive_traits(eqn)
-        masks: Iterable[np.ndarray] = map(self.support, eqn.invars[row.data])
-        if eqn.primitive is lax.select_n_p and eqn.invars[0] in self:
-            cases, masks = self.narrow(eqn.invars[0]), list(masks)
-            cases = np.clip(cases.astype(np.int64), 0, len(masks) - 1)
-            return [reduce(np.logical_or, (m & (cases == k) for k, m in enumerate(masks)))]
-        if eqn.primitive in (lax.mul_p, lax.div_p):
-            first, second = masks
-            return [first & second if eqn.primitive is lax.mul_p else first]
-        if row.layout is Layout.ENTRYWISE and row.calculus is Calculus.LINEAR:
-            return [reduce(np.logical_or, masks)]
-        if is_region(eqn):
-            return list(map(Constants(body := bodies_of(eqn)[0]).support, body.outvars))
-        indices = eqn.invars[len(data_places(eqn)) :]
-        if row.layout is Layout.MOVES and all(index in self for index in indices):
-            masks = [mask[None] for mask in masks]
-            if not all(mask.all() for mask in masks):
-                return [moved[0] for moved in index_maps.moved(eqn, masks, self.value, True)]
-        return None
 
 
 def with_decisions(jaxpr: Jaxpr) -> Jaxpr:

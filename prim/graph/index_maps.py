@@ -167,6 +167,15 @@ def targets(eqn: Eqn, read: Reader) -> IndexMap:
     return _indexed(eqn, read(eqn.invars[1]), updates, extents)
 
 
+def written_on(eqn: Eqn, chosen: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """The entries of a write's result that its chosen updates go to."""
+    coordinates, valid = targets(eqn, lambda _: indices)
+    chosen, *at = np.broadcast_arrays(valid & chosen, *coordinates)
+    found = np.zeros(eqn.outvars[0].aval.shape, bool)
+    found[*(c[chosen] for c in at)] = chosen.any()
+    return found
+
+
 def skips_out_of_range(eqn: Eqn) -> bool:
     """Otherwise it clips."""
     mode = eqn.params["mode"]

@@ -18,8 +18,9 @@ import numpy as np
 from prim.graph.index_maps import numpy_for, raveled, unraveled
 from prim.graph.types import Array, Eqn, Shape, Value
 from prim.sparse import limits
-from prim.sparse.indices import Index, added_up, are_equal, distinct, is_known, take
+from prim.sparse.indices import Index, added_up, are_equal, distinct, is_static, take
 
+WIDEST = 4  # entries in a group of inputs
 _SMALL_SUPPORT = 16
 _MOST_TERMS = 8  # of one kind; more are joined into one
 
@@ -93,9 +94,9 @@ class Blocks:
 
     def where(self, real: Value) -> "Blocks":
         """With only the blocks that are real. If that is traced, the others hold zeros."""
-        if real is None or (is_known(real) and real.all()):
+        if real is None or (is_static(real) and real.all()):
             return self
-        if is_known(real):
+        if is_static(real):
             return self.picked(np.flatnonzero(np.broadcast_to(real, len(self))))
         real = real.reshape(-1, *[1] * self.support.ndim)
         return replace(self, data=jnp.where(real, self.data, 0))
@@ -140,6 +141,9 @@ class Blocks:
             support = np.broadcast_to(np.expand_dims(self.support, place), data.shape[1:])
             self = replace(flat, data=data, support=support)
         return self
+
+
+Terms = list[list[Blocks]]  # of the derivative of each result of a function
 
 
 def seed(x: Input, shape: Shape, dtype: np.dtype) -> Blocks:
@@ -203,7 +207,7 @@ def simplified(terms: Iterable[Blocks]) -> list[Blocks]:
     """The same sum in few terms. A sum's blocks are added up before anything copies them."""
     found: list[Blocks] = []
     for group in grouped(merged(terms)):
-        known = [term for term in group if is_known(*term.indices)]
+        known = [term for term in group if is_static(*term.indices)]
         for some in (known, [term for term in group if term not in known]):
             is_due = len(some) > _MOST_TERMS or (some is known and any(p.is_sum for p in some))
             found += [joined(some)] if is_due else some
@@ -221,7 +225,7 @@ def joined(terms: Sequence[Blocks], by_diagonals: bool = False) -> Blocks:
         for some in zip(*(term.indices for term in terms))
     ]
     arrays, data = [term.data for term in terms], None
-    if is_known(*indices):
+    if is_static(*indices):
         keys, sizes = list(indices), [*first.sizes, *(x.count for x in first.inputs)]
         if (
             by_diagonals

@@ -18,12 +18,12 @@ from prim.sparse import limits
 Index: TypeAlias = Value
 
 
-def is_known(*indices: Index) -> bool:
+def is_static(*indices: Index) -> bool:
     return numpy_for(*indices) is np
 
 
 def are_equal(a: Index, b: Index) -> bool:
-    return a is b or (is_known(a, b) and np.array_equal(a, b))
+    return a is b or (is_static(a, b) and np.array_equal(a, b))
 
 
 def _as_slice(index: np.ndarray) -> slice | None:
@@ -35,10 +35,10 @@ def _as_slice(index: np.ndarray) -> slice | None:
 
 def take(x: Value, index: Index, axis: int = 0) -> Value:
     """`x[index]` along one axis, for a flat index that is in range."""
-    if is_known(x, index) and isinstance(x, np.ndarray):
+    if is_static(x, index) and isinstance(x, np.ndarray):
         return x.take(index, axis)
     x, before = jnp.asarray(x), (slice(None),) * axis
-    if is_known(index) and len(index):
+    if is_static(index) and len(index):
         if part := _as_slice(index):
             return lax.slice_in_dim(x, part.start, part.stop, part.step, axis)
         run = int((index != index[0]).argmax()) or len(index)
@@ -75,14 +75,16 @@ def join(left: Index, right: Index, count: int, width: int) -> tuple[Index, Inde
 
     Against traced keys, every known key is padded to as many places as the most common one has.
     """
-    if not is_known(right):
-        if not is_known(left):
-            raise limits.NoFanIn
+    if not is_static(right):
+        if not is_static(left):
+            raise limits.Inapplicable(
+                "it is not known how many entries go into each sum, as the indices are traced"
+            )
         second, first, real = join(right, left, count, width)
         return first, second, real
     order, starts, counts = table(right, count)
     most = int(counts.max(initial=0))
-    if is_known(left):
+    if is_static(left):
         limits.spend(total := int((sizes := counts[left]).sum()), width)
         first = np.repeat(np.arange(len(left), dtype=np.int32), sizes)
         offsets = np.repeat(starts[left] - (np.cumsum(sizes) - sizes), sizes) + np.arange(total)

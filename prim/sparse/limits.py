@@ -1,10 +1,10 @@
-"""When sparsity is no help: how large an array may be, and the errors that say so."""
+"""How large an array may be, and the errors that say where a derivative stopped being sparse."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from jax.extend import source_info_util
 
@@ -15,21 +15,11 @@ from prim.graph.types import Eqn
 LARGEST = 2**30  # numbers in one array, each index counted as one
 LARGEST_DENSE = 2**35
 
-# What one block of a pattern takes to sort and to look up, in numbers.
-_BLOCK = 12
+_BLOCK = 12  # what one block of a pattern takes to sort and to look up, in numbers
 
 
-@dataclass
-class _Budget:
-    each: float = LARGEST
-    total: float = math.inf
-
-
-_budget: ContextVar[_Budget | None] = ContextVar("budget", default=None)
-
-
-class NotSparse(Exception):
-    """The tensor cannot be had at the cost of its nonzeros.
+class Inapplicable(Exception):
+    """Analysis has found that a method cannot give this derivative.
 
     Attributes:
         at: the equation that was being differentiated.
@@ -39,31 +29,53 @@ class NotSparse(Exception):
     at: Eqn | None = None
     after: Eqn | None = None
 
+    @property
+    def where(self) -> str:
+        lines = dict.fromkeys(described(eqn) for eqn in (self.at, self.after) if eqn)
+        return f" in {', after '.join(lines)}" if lines else ""
 
-class TooFull(NotSparse):
+    @property
+    def reason(self) -> str:
+        return f"{self}{self.where}"
+
+
+class TooFull(Inapplicable):
     def __init__(self, entries: int) -> None:
+        super().__init__(f"it fills in to {entries:,} entries")
         self.entries = entries
 
 
-class NoFanIn(NotSparse):
-    """The entries that go into each sum are not known while tracing."""
+@dataclass
+class Analysis:
+    """One method's analysis: the numbers that it may make and has made, and what was opaque."""
+
+    each: float = LARGEST
+    total: float = math.inf
+    spent: int = 0
+    opaque: list[Eqn] = field(default_factory=list)
+
+
+_current: ContextVar[Analysis | None] = ContextVar("analysis", default=None)
+
+
+def current() -> Analysis:
+    return _current.get() or Analysis()
 
 
 @contextmanager
-def at_most(each: float, total: float) -> Iterator[None]:
-    """A smaller budget, for a caller that has another way."""
-    token = _budget.set(_Budget(min(each, LARGEST), total))
+def analysing(each: float = LARGEST, total: float = math.inf) -> Iterator[Analysis]:
+    token = _current.set(analysis := Analysis(min(each, LARGEST), total))
     try:
-        yield
+        yield analysis
     finally:
-        _budget.reset(token)
+        _current.reset(token)
 
 
 def spend(blocks: int, width: int, is_new: bool = True) -> None:
     """Ask for an array of blocks of `width` numbers. New ones have no pattern yet."""
-    budget, cost = _budget.get() or _Budget(), int(blocks) * (width + _BLOCK * is_new)
-    budget.total -= cost
-    if cost > budget.each or budget.total < 0:
+    analysis, cost = current(), int(blocks) * (width + _BLOCK * is_new)
+    analysis.spent += int(blocks) * (width + is_new)
+    if cost > analysis.each or analysis.spent > analysis.total:
         raise TooFull(int(blocks) * width)
 
 
@@ -71,7 +83,7 @@ def spend(blocks: int, width: int, is_new: bool = True) -> None:
 def blaming(at: Eqn | None, after: Eqn | None = None) -> Iterator[None]:
     try:
         yield
-    except NotSparse as error:
+    except Inapplicable as error:
         error.at, error.after = error.at or at, error.after or after
         raise
 
@@ -81,37 +93,11 @@ def described(eqn: Eqn) -> str:
 
 
 @contextmanager
-def needing_forward_mode(eqn: Eqn) -> Iterator[None]:
-    """JAX cannot transpose or batch every rule, such as one with a loop or a callback."""
+def differentiating(eqn: Eqn | None = None) -> Iterator[None]:
+    """Round one of JAX's transformations. Only by tracing does JAX say that a rule lacks a mode."""
     try:
         yield
     except (ValueError, TypeError, NotImplementedError, RuleError) as error:
+        said = next(iter(str(error).splitlines()), type(error).__name__)
         with blaming(eqn):
-            raise NotSparse from error
-
-
-_opaque: ContextVar[list[Eqn] | None] = ContextVar("opaque", default=None)
-
-
-@contextmanager
-def noting_opaque() -> Iterator[list[Eqn]]:
-    """Collects the equations that had to be taken as dense because they could not be opened."""
-    token = _opaque.set(found := list[Eqn]())
-    try:
-        yield found
-    finally:
-        _opaque.reset(token)
-
-
-@contextmanager
-def tentatively() -> Iterator[list[Eqn]]:
-    """What is noted counts only if no error ends the attempt."""
-    with noting_opaque() as found:
-        yield found
-    for eqn in found:
-        note_opaque(eqn)
-
-
-def note_opaque(eqn: Eqn) -> None:
-    if (found := _opaque.get()) is not None:
-        found.append(eqn)
+            raise Inapplicable(f"JAX lacks a mode that it needs ({said})") from error

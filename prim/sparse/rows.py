@@ -1,18 +1,20 @@
 """Chosen rows of a derivative: they are the derivative of those rows of f, or of its gradient."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from prim.core.errors import describe
 from prim.graph import jaxprs, tracing
-from prim.graph.types import Jaxpr, Mask, Value, Values
-from prim.sparse import tensors
+from prim.graph.types import Array, Aval, Jaxpr, Mask, Values
+from prim.sparse import orders
 from prim.sparse.indices import take
 
+Rows = Sequence[int] | np.ndarray | Array
 
-def as_rows(name: str, rows: Any) -> np.ndarray:
+
+def as_rows(name: str, rows: Rows) -> np.ndarray:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(rows)):
         raise TypeError(
             f"{name}: rows is traced, but it decides the result's pattern. Give integers that are "
@@ -27,7 +29,7 @@ def as_rows(name: str, rows: Any) -> np.ndarray:
     return found
 
 
-def in_range(name: str, rows: np.ndarray, outs: Values, xs: Values) -> np.ndarray:
+def in_range(name: str, rows: np.ndarray, outs: list[Aval], xs: list[Array]) -> np.ndarray:
     """The rows, counted from the start."""
     if len(outs) != 1 or len(xs) != 1:
         raise ValueError(
@@ -48,9 +50,9 @@ def of_rows(jaxpr: Jaxpr, active: Mask, order: int, rows: np.ndarray) -> tuple[J
     """The function and the order whose derivative is those rows of this one."""
     is_scalar = not jaxpr.out_avals[0].ndim
 
-    def chosen(*args: Value) -> Values:
+    def chosen(*args: Array) -> Values:
         if is_scalar:
-            return [take(tensors.gradient(jaxpr, list(args), active), rows)]
+            return [take(orders.gradient(jaxpr, list(args), active), rows)]
         return [take(jaxprs.evaluate(jaxpr, args, jaxprs.keeping_sources())[0], rows)]
 
     return tracing.trace(chosen, jaxpr.in_avals).jaxpr, order - is_scalar

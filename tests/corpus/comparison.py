@@ -1,5 +1,6 @@
 """Put a call in a context, give that to a tool, and compare the result with plain JAX's."""
 
+import traceback
 import warnings
 from typing import NamedTuple
 
@@ -84,6 +85,14 @@ def check(case, compiled=False):
         return len(calls)
     halves = case.names[: len(calls) // 2], case.names[len(calls) // 2 :]
     return sum(check(case._replace(names=h), compiled) for h in halves) if len(calls) > 1 else 0
+
+
+def outcome(case):
+    """The case, how many of its calls were compared, and its error."""
+    try:
+        return case, check(case), ""
+    except Exception as error:
+        return case, 0, " ".join(traceback.format_exception_only(error)[0].split())[:200]
 
 
 def _call_of(name):

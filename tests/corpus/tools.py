@@ -3,14 +3,11 @@
 A tool gives pairs of functions of the point: prim's, and JAX's for a choice of its modes.
 """
 
-from contextlib import ExitStack
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from contexts import N
-from programs import METHODS
+from programs import forcing
 from public_api import traces
 
 import prim
@@ -116,22 +113,24 @@ def batch_mean(f, x, rng):
     yield (jax.grad if rng.random() < 0.5 else prim.jacobian)(tiled), expected
 
 
-def _by(method):
-    def forced(operator):
+def _by(number):
+    def forced(operator, f):
         def run(x):
-            with ExitStack() as stack:
-                for patch in METHODS[method]:
-                    stack.enter_context(mock.patch.object(*patch))
-                return operator(x).todense()
+            with forcing(number) as method:
+                try:
+                    return operator(f, sparse=True, method=method)(x).todense()
+                except ValueError as error:
+                    assert '"assembly", which does not apply' in str(error)
+            return operator(f, sparse=True, method="products")(x).todense()
 
         return run
 
     def tool(f, x, rng):
         g = lambda x: f(x) ** 2 @ WEIGHTS
-        yield forced(prim.jacobian(f, sparse=True)), lambda x, modes: modes[0](f)(x)
-        yield forced(prim.hessian(g, sparse=True)), lambda x, modes: _derivative(g, 2, modes)(x)
+        yield forced(prim.jacobian, f), lambda x, modes: modes[0](f)(x)
+        yield forced(prim.hessian, g), lambda x, modes: _derivative(g, 2, modes)(x)
 
-    tool.__name__ = ["coloring", "assembly", "assembly_in_pieces"][method]
+    tool.__name__ = ["coloring", "assembly", "assembly_in_pieces"][number]
     return tool
 
 

@@ -1,6 +1,6 @@
 """Random programs: every tool, and each method of the sparse functions, gives what JAX gives."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import jax
@@ -11,7 +11,7 @@ from jax.experimental.sparse import BCOO
 from uncompiled import uncompiled
 
 import prim
-from prim.sparse import chains, methods, regions
+from prim.sparse.assembly import regions, tiles
 
 N = 8
 KEEP, ROWS = np.array([True, False, True]), np.arange(N) % 3 != 1
@@ -102,19 +102,30 @@ STEPS = [
     lambda a, b: jnp.sin(jax.ops.segment_sum(a[TO] * b, FROM, N)),
 ]
 
-# The sparse functions' estimates of cost, made to choose each method on these small arrays.
-ASSEMBLY = [(methods, "FEW_COLOURS", 0), (methods, "_WORTH_AN_EQUATION", 1e-9)]
+# Each method, with the sizes at which it changes its ways brought down to these small arrays.
 METHODS = [
-    [(methods, "_LONGEST", 0)],
-    [*ASSEMBLY, (regions, "WIDEST_ROW", 0)],
-    [
-        *ASSEMBLY,
-        (regions, "_LONG", 1),
-        (chains, "_SHARE", 0),
-        (chains, "_SPARE", -1e9),
-        (chains, "_PIECE", 40),
-    ],
+    ("coloring", []),
+    ("assembly", [(regions, "WIDEST_ROW", 0)]),
+    (
+        "assembly",
+        [
+            (regions, "_LONG", 1),
+            (tiles, "_SHARE", 0),
+            (tiles, "_SPARE", -1e9),
+            (tiles, "_TILE", 40),
+        ],
+    ),
+    ("products", []),
 ]
+
+
+@contextmanager
+def forcing(number):
+    """Gives the name of that method."""
+    with ExitStack() as stack:
+        for setting in METHODS[number][1]:
+            stack.enter_context(patch.object(*setting))
+        yield METHODS[number][0]
 
 
 def program(rng, first, length):
@@ -138,14 +149,16 @@ def jacobian(f, x):
         return jax.jacrev(f)(x)
 
 
-def tools(f, total, rng, x):
+def tools(f, total, rng, x, method):
     """Pairs of a function of x by prim and the same by JAX."""
     v, rows = rng.normal(size=x.shape).astype(x.dtype), rng.integers(-N, N, 2)
     slope = lambda g: lambda x: jax.jvp(g, [x], [v])[1]
     sparse = lambda name, g, **more: (
-        lambda x: getattr(prim, name)(g, sparse=True, **more)(x).todense()
+        lambda x: getattr(prim, name)(g, sparse=True, method=method, **more)(x).todense()
     )
-    third = lambda x: jnp.tensordot(prim.derivative_tensor(total, 3)(x).todense(), v, 2)
+    third = lambda x: jnp.tensordot(
+        prim.derivative_tensor(total, 3, method=method)(x).todense(), v, 2
+    )
     line = lambda x: lambda t: total(x + t * v)
     zero, hessian = np.zeros((), x.dtype), jax.hessian(total)
     return [
@@ -155,7 +168,7 @@ def tools(f, total, rng, x):
         (sparse("hessian", total, rows=rows), lambda x: hessian(x)[rows]),
         (prim.laplacian(total), lambda x: jnp.einsum("ijij", hessian(x))),
         (third, slope(hessian)),
-        (prim.hessian(total), hessian),
+        (prim.hessian(total, method=method), hessian),
         (
             lambda x: prim.derivative(line(x), 3)(zero),
             lambda x: jax.grad(jax.grad(jax.grad(line(x))))(zero),
@@ -166,18 +179,18 @@ def tools(f, total, rng, x):
 def check(seed, first=None, tool=None, method=None, length=4, run=None):
     """By default the seed chooses: the step that must be in it, the tool and its method."""
     rng = np.random.default_rng([2, seed])
-    drawn = [rng.integers(n) for n in (len(STEPS), 8, len(METHODS))]
+    drawn = [rng.integers(n) for n in (len(STEPS), 8, 3)]
     first, tool, method = (a if b is None else b for a, b in zip(drawn, (first, tool, method)))
     tool = 0 if first >= len(STEPS) - 2 and length > 1 else tool
     dtype = np.float32 if seed % 3 == 1 else np.float64
     f, x = program(rng, first, length), rng.normal(size=(N, 3)).astype(dtype)
     weights = (rng.normal(size=x.shape) * (rng.random(x.shape) < 0.7)).astype(dtype)
-    ours, theirs = tools(f, lambda x: (jnp.sin(f(x)) * weights)[1:].sum(), rng, x)[tool]
+    ours, theirs = tools(
+        f, lambda x: (jnp.sin(f(x)) * weights)[1:].sum(), rng, x, METHODS[method][0]
+    )[tool]
     run = run or (jax.jit if seed % 8 == 0 else uncompiled)
     with jax.enable_x64(dtype is np.float64), jax.default_matmul_precision("highest"):
-        with ExitStack() as stack:
-            for module, name, value in METHODS[method]:
-                stack.enter_context(patch.object(module, name, value))
+        with forcing(method):
             got = run(ours)(x)
         expected = run(theirs)(x)
     if np.isfinite(expected).all():

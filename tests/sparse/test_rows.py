@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType
-from programs import METHODS
+from programs import forcing
 from uncompiled import uncompiled
 
 import prim
@@ -24,17 +24,17 @@ def densities(x, k=1.0):
 energy = lambda x, k=1.0: jnp.sqrt(densities(x, k)).sum()
 
 
-@pytest.mark.parametrize("method", [0, 1])
+@pytest.mark.parametrize("method", ["coloring", "assembly"])
 @pytest.mark.parametrize(
     ("f", "order"), [(energy, 1), (energy, 2), (energy, 3), (densities, 1), (densities, 2)]
 )
-def test_they_are_those_of_the_whole_result(f, order, method, monkeypatch):
-    for setting in METHODS[method]:
-        monkeypatch.setattr(*setting)
+def test_they_are_those_of_the_whole_result(f, order, method):
     whole = f
     for _ in range(order):
         whole = jax.jacrev(whole)
-    found = uncompiled(lambda x: prim.derivative_tensor(f, order, rows=ROWS)(x).todense())(X)
+    found = uncompiled(
+        lambda x: prim.derivative_tensor(f, order, rows=ROWS, method=method)(x).todense()
+    )(X)
     np.testing.assert_allclose(found, uncompiled(whole)(X)[ROWS], atol=1e-12)
 
 
@@ -82,13 +82,10 @@ def test_traced_rows_are_refused():
 
 @pytest.mark.parametrize("method", [0, 2])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_pieces_spread_over_a_mesh(method, kind, monkeypatch):
-    for setting in METHODS[method]:
-        monkeypatch.setattr(*setting)
-    with jax.set_mesh(
-        jax.make_mesh((2, 2), ("a", "b"), (kind, kind), devices=jax.devices("cpu")[:4])
-    ):
-        run = jax.jit(prim.hessian(energy, sparse=True)).lower(X).compile()
+def test_pieces_spread_over_a_mesh(method, kind):
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (kind, kind), devices=jax.devices("cpu")[:4])
+    with jax.set_mesh(mesh), forcing(method) as name:
+        run = jax.jit(prim.hessian(energy, sparse=True, method=name)).lower(X).compile()
         found = jax.device_get(run(X))
     assert "all-gather" in run.as_text() or "all-reduce" in run.as_text()
     expected = uncompiled(jax.hessian(energy))(X)

@@ -11,7 +11,6 @@ from jax.experimental.sparse import BCOO
 from uncompiled import uncompiled
 
 import prim
-from prim.sparse import tensors
 
 pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.filterwarnings("error::UserWarning")]
 
@@ -220,11 +219,11 @@ def test_a_traced_sum():
         jax.jit(prim.jacobian(density, sparse=True))(X, RECEIVERS),
         jax.jacobian(density)(X, RECEIVERS),
     )
-    with pytest.raises(ValueError, match="scatter-add at .*test_tensors.py.*fixed width"):
-        jax.jit(prim.hessian(energy, sparse=True))(X, RECEIVERS)
+    with pytest.raises(ValueError, match="how many entries .* scatter-add at .*test_tensors.py"):
+        jax.jit(prim.hessian(energy, sparse=True, method="assembly"))(X, RECEIVERS)
     expected = jax.hessian(energy)(X, RECEIVERS)
     np.testing.assert_allclose(jax.jit(prim.hessian(energy))(X, RECEIVERS), expected, atol=1e-9)
-    assert_equal(prim.hessian(energy, sparse=True)(X, RECEIVERS), expected)
+    assert_equal(jax.jit(prim.hessian(energy, sparse=True))(X, RECEIVERS), expected)
 
 
 def test_under_vmap_and_grad():
@@ -291,11 +290,9 @@ def test_a_dense_result_that_cannot_fit_is_refused():
     assert jax.eval_shape(prim.hessian(f, rows=[3]), x).shape == (1, 10**6)
 
 
-def test_a_higher_order_of_a_sparse_tensor_needs_no_pattern_of_its_own(monkeypatch):
-    monkeypatch.setattr(tensors, "Products", None)
+def test_a_higher_order_of_a_sparse_tensor():
     f = lambda x: jnp.sqrt(1 + (jnp.diff(x, axis=0) ** 2).sum(1)).sum()
-    found = jax.eval_shape(prim.derivative_tensor(f, 3), jnp.ones((5000, 3)))
-    assert found.nse == 27 * (5000 + 6 * 4999)
+    assert prim.derivative_tensor(f, 3).plan(jnp.ones((5000, 3))).entries == 27 * (5000 + 6 * 4999)
 
 
 def test_temporaries_are_within_twice_the_result_and_128_mib():

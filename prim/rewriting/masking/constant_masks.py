@@ -26,7 +26,7 @@ from prim.graph.dependence import (
 )
 from prim.graph.environment import Environment
 from prim.graph.equations import our_op, traits_of
-from prim.graph.index_maps import narrowest, numpy_for, targets
+from prim.graph.index_maps import narrowest, numpy_for, written_on
 from prim.graph.linearity import data_places
 from prim.graph.traits import Layout, Selects
 from prim.graph.types import Array, Atom, Eqn, Jaxpr, Literal, Value, Values, Var
@@ -242,11 +242,7 @@ def _written(eqn: Eqn, active: list[Entries], indices: Value) -> Entries:
     """The entries of a write's result that an active entry goes to."""
     xs: Values = [np.False_ if active[i] is None else active[i] for i in data_places(eqn)]
     if numpy_for(*xs, indices) is np and eqn.primitive is lax.scatter_add_p and indices.size:
-        coordinates, valid = targets(eqn, lambda _: indices)
-        is_active, *at = np.broadcast_arrays(valid & xs[1], *coordinates)
-        found = np.zeros(eqn.outvars[0].aval.shape, bool)
-        found[*(c[is_active] for c in at)] = is_active.any()
-        return narrowest(found | xs[0])
+        return narrowest(written_on(eqn, xs[1], indices) | xs[0])
     x, updates = (_whole(x, eqn.invars[i]).astype(np.int8) for x, i in zip(xs, data_places(eqn)))
     is_set = eqn.primitive is lax.scatter_p and active[0] is not None
     write = lax.scatter if is_set else lax.scatter_max

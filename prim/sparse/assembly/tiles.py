@@ -1,4 +1,4 @@
-"""Bound a program's memory: run each chain of row-wise equations on large arrays in pieces.
+"""Bound a program's memory: run each chain of row-wise equations on large arrays in tiles.
 
 A chain ends where its rows are added up, or where an equation needs all of them. Each end becomes
 a loop that computes some rows at a time, from the arrays that are held whole.
@@ -19,14 +19,14 @@ from prim.graph.bodies import form_of
 from prim.graph.dataflow import among, is_inexact, variables
 from prim.graph.traits import Layout, primitive_traits
 from prim.graph.types import Array, Atom, Eqn, Jaxpr, Value, Values, Var
-from prim.sparse import pieces
+from prim.sparse import tiling
 from prim.sparse.indices import take
 
 _SPARE = 2**27  # bytes. The budget is this and twice the result.
 _SHARE = 1 / 64  # of about the budget. A smaller array is held whole.
-_PIECE = 2**18  # numbers in a piece of the widest array
+_TILE = 2**18  # numbers in a tile of the widest array
 _LONGEST = 100  # equations in a chain, since each of its ends computes it again
-_MOST_PARTS = 4  # of a concatenation, since a piece computes its rows in each
+_MOST_PARTS = 4  # of a concatenation, since a tile computes its rows in each
 
 _SHAPES = ("shape", "new_sizes", "limit_indices")  # the parameters that hold the number of rows
 _MOVES = "broadcast_in_dim reshape transpose squeeze slice concatenate pad stack unstack gather"
@@ -38,7 +38,7 @@ class _Link(NamedTuple):
 
     Attributes:
         axes: the axis of the rows, in each operand that has them.
-        unit: a piece is made of runs of so many rows.
+        unit: a tile is made of runs of so many rows.
         held: how many numbers the chain would hold at least, if it ran whole.
         widest: the size of its largest array.
     """
@@ -52,17 +52,17 @@ class _Link(NamedTuple):
     length: int
 
 
-def in_pieces(jaxpr: Jaxpr) -> Jaxpr:
+def in_tiles(jaxpr: Jaxpr) -> Jaxpr:
     """The same program, unless the arrays that XLA cannot fuse away would pass the budget."""
     size = lambda atoms: sum(v.aval.size * v.aval.dtype.itemsize for v in set(variables(atoms)))
-    result, share = size(jaxpr.outvars), pieces.devices() ** 2
+    result, share = size(jaxpr.outvars), tiling.devices() ** 2
     eqns = [e for e in walker.equations(jaxpr) if e.primitive in (*_PRODUCTS, lax.scatter_add_p)]
     if size(x for eqn in eqns for x in (*eqn.invars, *eqn.outvars)) * share <= 2 * result + _SPARE:
         return jaxpr
     itemsize = max((aval.dtype.itemsize for aval in jaxpr.out_avals), default=1)
     large = _SHARE * (result + 2 * _SPARE) / share / itemsize
-    chains = _Chains(opened := walker.inline(jaxpr), large)
-    return jaxprs.dce(jax.make_jaxpr(chains.run)(*opened.in_avals))
+    chains = _Chains(inlined := walker.inline(jaxpr), large)
+    return jaxprs.dce(jax.make_jaxpr(chains.run)(*inlined.in_avals))
 
 
 def _by_rows(eqn: Eqn) -> bool:
@@ -109,8 +109,8 @@ class _Chains:
 
     def _link(self, eqn: Eqn, result: int) -> _Link | None:
         out, layout = eqn.outvars[result].aval, primitive_traits(eqn).layout
-        is_known = layout is Layout.ENTRYWISE or eqn.primitive in _PRODUCTS
-        if not (is_known or eqn.primitive.name in _MOVES.split()) or not is_inexact(out):
+        has_rows = layout is Layout.ENTRYWISE or eqn.primitive in _PRODUCTS
+        if not (has_rows or eqn.primitive.name in _MOVES.split()) or not is_inexact(out):
             return None
         if form_of(eqn) or out.size < 2 or compat.is_split(out) or compat.varying_axes(out):
             return None
@@ -185,9 +185,9 @@ class _Chains:
 
     def _added(self, var: Var, total: Value, to: Value, mode: Value) -> Array:
         """The total, with each of the variable's rows added to the row that `to` names."""
-        link, devices = self._links[var], pieces.devices()
+        link, devices = self._links[var], tiling.devices()
         runs = len(to := jnp.reshape(to, (-1, link.unit)))
-        count = devices * -(-min(runs, -(-link.widest // _PIECE)) // devices)
+        count = devices * -(-min(runs, -(-link.widest // _TILE)) // devices)
         size = -(-runs // count)
 
         def add(total: Array, k: Array) -> Array:
@@ -197,7 +197,7 @@ class _Chains:
             rows = jnp.where(is_real.reshape(-1, *[1] * (rows.ndim - 1)), rows, 0)
             return total.at[take(to, at).ravel()].add(rows, mode=mode, wrap_negative_indices=False)
 
-        return pieces.accumulated(add, jnp.asarray(total), count)
+        return tiling.accumulated(add, jnp.asarray(total), count)
 
     def _rows(
         self, atom: Atom, axis: int, at: Array, unit: int, known: dict[Hashable, Value]

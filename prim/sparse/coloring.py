@@ -5,7 +5,7 @@ import numpy as np
 from prim.sparse.indices import table
 
 
-def colours(rows: np.ndarray, columns: np.ndarray, count: int) -> np.ndarray:
+def greedy(rows: np.ndarray, columns: np.ndarray, count: int) -> np.ndarray:
     """A colour for each of `count` columns, such that no row has two entries of one colour."""
     if not len(rows):
         return np.zeros(count, np.int32)

@@ -1,4 +1,4 @@
-"""Run a linear jaxpr on Jacobians. `lowering.py` leaves it only the equations known here."""
+"""Run a linear jaxpr on Jacobians. `preparation.py` leaves it only equations with a rule here."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,9 +17,11 @@ from prim.graph.environment import Environment
 from prim.graph.linearity import data_places
 from prim.graph.traits import Calculus, Layout, primitive_traits
 from prim.graph.types import Atom, Eqn, Jaxpr, Value, Values
-from prim.sparse import limits, moves
+from prim.sparse import limits
+from prim.sparse.assembly import indexing
 from prim.sparse.blocks import Blocks, simplified
 from prim.sparse.indices import join, sampled, take
+from prim.sparse.lowering.zeros import Zeros
 
 _SUMS = (lax.add_p, primitives.add_jaxvals_p, lax.sub_p)
 _SMALL = 8  # a product over this many terms is written out, so that it fuses
@@ -29,7 +31,7 @@ class Jacobian(list[Blocks]):
     """The derivative of one value, as a sum of terms."""
 
 
-def is_known_here(eqn: Eqn) -> bool:
+def has_block_rule(eqn: Eqn) -> bool:
     row = primitive_traits(eqn)
     is_linear = row.calculus in (Calculus.LINEAR, Calculus.BILINEAR, Calculus.QUOTIENT)
     others = lax.reduce_sum_p, lax.dot_general_p, lax.scatter_add_p
@@ -47,6 +49,7 @@ class Linear:
         self, jaxpr: Jaxpr, args: Values, hook: Callable[[Eqn, Values], Values | None] | None = None
     ) -> None:
         self._values, self._constants = Environment(jaxpr, args), Constants(jaxpr)
+        self._zeros = Zeros(jaxpr, self._constants)
         self._hook, self._apply = hook, jaxprs.keeping_sources(self._results)
 
     def jacobian(self, atom: Atom) -> Jacobian:
@@ -54,9 +57,9 @@ class Linear:
         return found if isinstance(found, Jacobian) else Jacobian()
 
     def _read(self, atom: Atom) -> Value:
-        """As a NumPy array if it is known."""
-        known = self._constants.value(atom)
-        return jnp.asarray(self._values.read(atom)) if known is None else known
+        """As a NumPy array if it is a constant."""
+        value = self._constants.value(atom)
+        return jnp.asarray(self._values.read(atom)) if value is None else value
 
     def _results(self, eqn: Eqn, xs: Values) -> Values:
         if not any(isinstance(x, Jacobian) for x in xs):
@@ -77,24 +80,28 @@ class Linear:
     def _image(self, eqn: Eqn, xs: Values, i: int, term: Blocks, result: int) -> Blocks:
         layout, shape = primitive_traits(eqn).layout, eqn.outvars[result].aval.shape
         if layout is Layout.MOVES:
-            return moves.moved(term, index_maps.origins(eqn, i, self._read, result), shape)
+            return indexing.moved(term, index_maps.origins(eqn, i, self._read, result), shape)
         if layout is Layout.WRITES:
             return (
-                moves.written(term, index_maps.targets(eqn, self._read), shape, eqn) if i else term
+                indexing.written(term, index_maps.targets(eqn, self._read), shape, eqn)
+                if i
+                else term
             )
         if layout is Layout.ENTRYWISE:
-            return self._entry_by_entry(eqn, xs, i, moves.broadcast(term, shape))
+            return self._entry_by_entry(eqn, xs, i, indexing.broadcast(term, shape))
         if eqn.primitive is lax.reduce_sum_p:
             return _summed(term, eqn)
         return _multiplied(
-            term, eqn, i, jnp.asarray(xs[1 - i]), self._constants.support(eqn.invars[1 - i])
+            term, eqn, i, jnp.asarray(xs[1 - i]), self._zeros.support(eqn.invars[1 - i])
         )
 
     def _entry_by_entry(self, eqn: Eqn, xs: Values, i: int, term: Blocks) -> Blocks:
         rank, dtype = len(term.shape), eqn.outvars[0].aval.dtype
         lifted = lambda x: x.reshape((1,) * (rank - x.ndim) + x.shape)
         if eqn.primitive is lax.select_n_p:
-            return moves.masked(term, lifted(self._read(eqn.invars[0]).astype(np.int32) == i - 1))
+            return indexing.masked(
+                term, lifted(self._read(eqn.invars[0]).astype(np.int32) == i - 1)
+            )
         if eqn.primitive in _SUMS:
             return replace(term, data=-term.data) if i and eqn.primitive is lax.sub_p else term
         if is_copy(eqn):
@@ -105,8 +112,8 @@ class Linear:
             others = jnp.zeros_like(term.data)
         else:
             if eqn.primitive is lax.mul_p:
-                nonzero = self._constants.support(eqn.invars[1 - i])
-                term = moves.masked(term, lifted(nonzero), zeroes=False)
+                nonzero = self._zeros.support(eqn.invars[1 - i])
+                term = indexing.masked(term, lifted(nonzero), zeroes=False)
             others = sampled(jnp.asarray(xs[1 - i]), rank, term.at)[:, None]
         operands = [term.data if j == i else others for j in data_places(eqn)]
         return replace(term, data=jaxprs.bind(eqn, operands)[0])
@@ -148,8 +155,10 @@ def contracted(a: Value, own: list[str], b: Value, other: list[str], out: list[s
     return total(lifted(a, own) * lifted(b, other), range(len(out), len(labels)))
 
 
-def _multiplied(term: Blocks, eqn: Eqn, i: int, matrix: Value, known: np.ndarray) -> Blocks:
-    """The term of a `dot_general`'s i-th operand, times the other, whose support is `known`."""
+def _multiplied(
+    term: Blocks, eqn: Eqn, i: int, matrix: Value, factor_support: np.ndarray
+) -> Blocks:
+    """The term of a `dot_general`'s i-th operand, times the other, which has this support."""
     labels: list[list[str]] = []
     for side, (paired, free, summed) in zip("lr", factors_of(eqn)):
         names = zip(("pair", side, "sum"), (paired, free, summed))
@@ -160,14 +169,16 @@ def _multiplied(term: Blocks, eqn: Eqn, i: int, matrix: Value, known: np.ndarray
     own, other, aval = labels[i], labels[1 - i], eqn.outvars[0].aval
     at, dense = {own[axis]: c for axis, c in term.at.items()}, [own[axis] for axis in term.dense]
     is_sum = any(label not in out for label in at)
-    if is_sum and moves.is_thin(known, 1 / 2):  # then its free axes are sparse too
-        known = np.broadcast_to(known, matrix.shape)
+    if is_sum and indexing.is_thin(factor_support, 1 / 2):  # then its free axes are sparse too
+        factor_support = np.broadcast_to(factor_support, matrix.shape)
         shared, its_own = (
             [label for label in other if label in at],
             [x for x in other if x not in own],
         )
-        sizes = tuple(known.shape[other.index(label)] for label in shared)
-        pattern = known.any(tuple(a for a, x in enumerate(other) if x in dense), keepdims=True)
+        sizes = tuple(factor_support.shape[other.index(label)] for label in shared)
+        pattern = factor_support.any(
+            tuple(a for a, x in enumerate(other) if x in dense), keepdims=True
+        )
         nonzero = dict(zip(other, np.nonzero(pattern)))
         keys = [
             index_maps.raveled([given[label] for label in shared], sizes) for given in (at, nonzero)
@@ -175,7 +186,11 @@ def _multiplied(term: Blocks, eqn: Eqn, i: int, matrix: Value, known: np.ndarray
         blocks, entries, real = join(keys[0], keys[1], math.prod(sizes), term.support.size)
         term = term.picked(blocks, real)
         at = {own[axis]: c for axis, c in term.at.items()}
-        at |= {x: take(nonzero[x], entries) for x in its_own if known.shape[other.index(x)] != 1}
+        at |= {
+            x: take(nonzero[x], entries)
+            for x in its_own
+            if factor_support.shape[other.index(x)] != 1
+        }
     inner = [label for label in out if label not in at]
     shape = (term.inputs[0].width, *(aval.shape[out.index(label)] for label in inner))
     rest = [label for label in other if label not in at]
@@ -187,10 +202,10 @@ def _multiplied(term: Blocks, eqn: Eqn, i: int, matrix: Value, known: np.ndarray
     data = contracted(
         term.data, ["block", "group", *dense], matrix, rest, ["block", "group", *inner]
     )
-    known = known.any(tuple(a for a, label in enumerate(other) if label in at))
+    factor_support = factor_support.any(tuple(a for a, label in enumerate(other) if label in at))
     labels_ = ["group", *dense], [label for label in other if label not in at], ["group", *inner]
     numbers = [[["group", *own, *other].index(label) for label in some] for some in labels_]
-    support = np.einsum(term.support, numbers[0], known, numbers[1], numbers[2])
+    support = np.einsum(term.support, numbers[0], factor_support, numbers[1], numbers[2])
     return replace(
         term,
         shape=aval.shape,

@@ -1,7 +1,7 @@
 """Which inputs each entry of a linear map's results depends on. It makes no program.
 
 The jaxpr is run on the numbers of sets of inputs, with size 1 along the axes that they do not vary
-along. Only its values matter, so every rule is opened. An entry depends on all that its value
+along. Only its values matter, so every rule is inlined. An entry depends on all that its value
 comes from, through integers, indices and tests too: `ldexp` passes a float on as its bits.
 """
 
@@ -11,7 +11,6 @@ from collections.abc import Hashable, Iterable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax import lax
 
@@ -23,41 +22,34 @@ from prim.graph.dataflow import is_inexact, shape_of
 from prim.graph.dependence import is_case, placed, with_rank
 from prim.graph.index_maps import narrowest
 from prim.graph.linearity import data_places
-from prim.graph.traits import OPAQUE, PRIMITIVES, Calculus, Form, Layout, Selects, primitive_traits
-from prim.graph.types import Atom, Eqn, Jaxpr, Value, Values, Var
-from prim.sparse import limits, windows
-from prim.sparse.sets import CONSTANT, ZERO, Sets
+from prim.graph.traits import OPAQUE, Calculus, Form, Layout, Selects, primitive_traits
+from prim.graph.types import Atom, Eqn, Jaxpr, Shape, Value, Values, Var
+from prim.graph.values import merge, selected
+from prim.sparse import limits
+from prim.sparse.lowering import windows
+from prim.sparse.lowering.foreign import implementation_of
+from prim.sparse.lowering.zeros import Zeros
+from prim.sparse.pattern.sets import CONSTANT, ZERO, Sets
 
 _MOST_STEPS = 100_000  # equations run for one loop. After that it is taken whole.
+_STEPS_BY_THEMSELVES = 4  # of a scan, which may settle in them, before one stands for the rest
 _MOST_ROUNDS = 32  # of a `while` whose steps are not known
 _MOST_TERMS = 2**25  # of a matrix product whose zeros are followed one by one
 
 UNUSED = ZERO - 2  # as a seed: an entry that is no input
 
-_OPENED = (Form.GROUP, Form.CUSTOM, Form.CALL, Form.CHECKPOINT, Form.WRAPPER)
+_INLINED = (Form.GROUP, Form.CUSTOM, Form.CALL, Form.CHECKPOINT, Form.WRAPPER)
+_KEEP_ZERO = (lax.stop_gradient_p, lax.abs_p, lax.square_p, lax.sqrt_p, lax.sin_p, lax.tanh_p)
 _NONE, _ANY = np.array(ZERO, np.int32), np.array(CONSTANT, np.int32)
 
 
 class Entries(NamedTuple):
     sets: np.ndarray
-    known: Value = None  # the value itself, if it is of integers or booleans and is constant
+    value: Value = None  # the value itself, if it is of integers or booleans and is constant
 
 
 class _TooLong(Exception):
     pass
-
-
-def by_its_impl(eqn: Eqn) -> Jaxpr | None:
-    """What another library's primitive, such as a product with a `BCOO`, computes in JAX's own."""
-    if bodies.form_of(eqn) or eqn.effects or eqn.primitive.name in PRIMITIVES:
-        return None
-    run = lambda *xs: compat.implementation(eqn.primitive)(*xs, **eqn.params)
-    try:
-        body = jax.make_jaxpr(run)(*(atom.aval for atom in eqn.invars))
-    except Exception:  # it needs values
-        return None
-    is_itself = any(step.primitive is eqn.primitive for step in walker.equations(body))
-    return None if is_itself or len(body.outvars) != len(eqn.outvars) else body
 
 
 class Pattern:
@@ -66,62 +58,70 @@ class Pattern:
         widest: the equation that first made the largest set.
         opaque: those whose entries could not be followed.
         has_traced_index: whether an index that is not known may have filled it in.
-        computed, needed: how many entries a product computes, and how many inputs they have in all.
+        nonzeros: those of the Jacobians of all the values on the way.
     """
 
     def __init__(self, inputs: int) -> None:
         self.sets, self.opaque, self.has_traced_index = Sets(inputs), list[Eqn](), False
         self.widest: Eqn | None = None
-        self.computed = self.needed = 0.0
+        self.nonzeros = 0.0
         self._steps, self._limit = 0, math.inf
         self._bodies: dict[Hashable, Value] = {}
+
+    @property
+    def is_loose(self) -> bool:
+        return self.has_traced_index or any(map(bodies.form_of, self.opaque))
 
     def of(self, jaxpr: Jaxpr, seeds: Sequence[np.ndarray | None]) -> list[np.ndarray]:
         """The results' sets, from the number of each entry of the inputs that count."""
         xs = [Entries(_ANY if seed is None else seed.astype(np.int32) + 2) for seed in seeds]
-        return [y.sets for y in self._run(_opened(jaxpr), xs)]
+        return [y.sets for y in self._run(_inlined(jaxpr), xs)]
 
     def _inner(self, eqn: Eqn) -> list[Jaxpr]:
         if (key := jaxprs.Same(eqn)) not in self._bodies:
-            found = bodies.bodies_of(eqn) or [windows.as_slices(eqn) or by_its_impl(eqn)]
-            self._bodies[key] = [_opened(body) for body in found if body is not None]
+            found = bodies.bodies_of(eqn) or [windows.as_slices(eqn) or implementation_of(eqn)]
+            self._bodies[key] = [_inlined(body) for body in found if body is not None]
         return self._bodies[key]
 
-    def _run(self, jaxpr: Jaxpr, xs: Sequence[Entries]) -> list[Entries]:
-        self._steps += len(jaxpr.eqns)
+    def _count(self, steps: int) -> None:
+        self._steps += steps
         if self._steps > self._limit:
             raise _TooLong
-        constants = Constants(jaxpr, [x.known for x in xs])
+
+    def _run(self, jaxpr: Jaxpr, xs: Sequence[Entries]) -> list[Entries]:
+        self._count(len(jaxpr.eqns))
+        constants = Constants(jaxpr, [x.value for x in xs])
+        zeros = Zeros(jaxpr, constants)
         found: dict[Var, np.ndarray] = {var: x.sets for var, x in zip(jaxpr.invars, xs)}
 
         def sets(atom: Atom) -> np.ndarray:
             if atom not in constants:
                 return with_rank(found[atom], len(shape_of(atom)))
-            value = constants.narrow(atom, if_cheap=True) if is_inexact(atom.aval) else None
-            is_other = _ANY if value is None else narrowest(np.asarray(value != 0)).astype(np.int32)
+            x = constants.narrow(atom, if_cheap=True) if is_inexact(atom.aval) else None
+            is_other = _ANY if x is None else narrowest(np.asarray(x != 0)).astype(np.int32)
             return with_rank(is_other, len(shape_of(atom)))
 
-        known = lambda atom: None if is_inexact(atom.aval) else constants.narrow(atom)
+        value = lambda atom: None if is_inexact(atom.aval) else constants.narrow(atom)
         for eqn in jaxpr.eqns:
             if all(var in constants for var in eqn.outvars):
                 continue
             largest = self.sets.largest
             with limits.blaming(eqn, self.widest):
                 if bodies.form_of(eqn) in (Form.SCAN, Form.WHILE, Form.COND):
-                    ys = self._control(eqn, [Entries(sets(x), known(x)) for x in eqn.invars])
-                    constants.learn({var: y.known for var, y in zip(eqn.outvars, ys)})
+                    ys = self._control(eqn, [Entries(sets(x), value(x)) for x in eqn.invars])
+                    constants.learn({var: y.value for var, y in zip(eqn.outvars, ys)})
                     outs = [y.sets for y in ys]
+                elif eqn.primitive is lax.exp_p:  # a mask of -inf cuts a softmax
+                    x = np.maximum(sets(eqn.invars[0]), CONSTANT)
+                    outs = [narrowest(x * ~zeros.underflows(eqn))]
                 else:
                     outs = self._of_results(eqn, list(map(sets, eqn.invars)), constants)
             for var, y in zip(eqn.outvars, outs):
                 found[var] = y if is_inexact(var.aval) else np.maximum(y, CONSTANT)
-            for var, y in zip(eqn.outvars, outs):
-                if y.size and (inputs := self.sets.sizes(y).mean()):
-                    self.computed += var.aval.size
-                    self.needed += var.aval.size * inputs
+                self.nonzeros += y.size and var.aval.size * self.sets.sizes(y).mean()
             if self.sets.largest > largest and not bodies.form_of(eqn):
                 self.widest = eqn
-        return [Entries(sets(atom), known(atom)) for atom in jaxpr.outvars]
+        return [Entries(sets(atom), value(atom)) for atom in jaxpr.outvars]
 
     def _union(self, xs: Iterable[np.ndarray]) -> np.ndarray:
         return reduce(self.sets.union, xs)
@@ -132,14 +132,14 @@ class Pattern:
             return [_ANY] * len(eqn.outvars)
         if not all(var.aval.size for var in eqn.outvars):
             return self._by_batch_axes(eqn, xs)
-        floor = ZERO if row.calculus is Calculus.LINEAR else CONSTANT
+        floor = ZERO if row.calculus is Calculus.LINEAR or primitive in _KEEP_ZERO else CONSTANT
         data = [xs[i] for i in data_places(eqn)]
-        is_known = all(
+        is_static = all(
             x in constants for i, x in enumerate(eqn.invars) if i not in data_places(eqn)
         )
         if primitive in (lax.device_put_p, lax.optimization_barrier_p):
             return xs
-        if primitive is lax.select_n_p and is_known:
+        if primitive is lax.select_n_p and is_static:
             case = constants.narrow(eqn.invars[0])
             return [self._union(x * is_case(case, k) for k, x in enumerate(data))]
         if primitive is lax.mul_p:
@@ -149,11 +149,11 @@ class Pattern:
         if row.layout is Layout.ENTRYWISE:
             tests = [_without_constants(x) for x in xs[: len(xs) - len(data)]]
             return [np.maximum(self._union(data + tests), floor)] * len(eqn.outvars)
-        if row.layout is Layout.MOVES and is_known:
+        if row.layout is Layout.MOVES and is_static:
             fill = int(eqn.params.get("fill_value", 0) != 0)
             moved = index_maps.moved(eqn, [x[None] for x in data], read, fill)
             return [narrowest(y[0]) for y in moved]
-        if row.layout is Layout.WRITES and is_known and eqn.invars[2].aval.size:
+        if row.layout is Layout.WRITES and is_static and eqn.invars[2].aval.size:
             found = self._written(eqn, xs[0], xs[2], index_maps.targets(eqn, read))
             applies = primitive is lax.scatter_p and eqn.params["update_jaxpr"] is not None
             return [np.maximum(found, CONSTANT if applies else ZERO)]
@@ -163,6 +163,10 @@ class Pattern:
             return self._solved(eqn, xs)
         if row.layout is Layout.RUNNING:
             return [np.maximum(self._running(eqn, xs[0]), floor)]
+        if row.layout is Layout.WINDOW and len(eqn.outvars) == 1:
+            geometry = windows.geometry_of(eqn)
+            if math.prod(window.size for window in geometry.values()) > windows.SMALL:
+                return [self._in_windows(eqn, xs, geometry)]
         if (row.layout is Layout.WINDOW or row is OPAQUE) and (inner := self._inner(eqn)):
             given = [
                 Entries(x, None if is_inexact(a.aval) else read(a)) for x, a in zip(xs, eqn.invars)
@@ -170,7 +174,7 @@ class Pattern:
             return [y.sets for y in self._run(inner[0], given)]
         if any((x > CONSTANT).any() for x in xs):
             self.opaque += [eqn] * (row is OPAQUE or row.form is not None)
-            self.has_traced_index |= not is_known and row.selects is Selects.PLACES
+            self.has_traced_index |= not is_static and row.selects is Selects.PLACES
         return self._by_batch_axes(eqn, xs)
 
     def _by_batch_axes(self, eqn: Eqn, xs: Values) -> Values:
@@ -239,18 +243,38 @@ class Pattern:
         lengths, matvec = eqn.params["const_lengths"], compat.closed(eqn.params["jaxprs"].matvec)
         start, outs = sum(lengths), self._by_batch_axes(eqn, xs)
         shapes = [atom.aval.shape for atom in eqn.invars[start:]]
-        ends = list(itertools.accumulate(map(math.prod, shapes)))
-        if any((x > CONSTANT).any() for x in xs[:start]):
+        if (
+            any((x > CONSTANT).any() for x in xs[:start])
+            or max(x.max(initial=0) for x in xs) <= CONSTANT
+        ):
             return outs
-        flat = lambda ys: np.concatenate(
-            [np.broadcast_to(*pair).ravel() for pair in zip(ys, shapes)]
-        )
-        unflat = lambda y: list(map(np.reshape, np.split(y, ends[:-1]), shapes))
-        matrix, seeds = Pattern(ends[-1]), unflat(np.arange(ends[-1], dtype=np.int32) + 2)
-        rows = matrix._run(_opened(matvec), list(map(Entries, xs[: lengths[0]] + seeds)))
-        count, labels = matrix.sets.components(flat(y.sets for y in rows))
-        found = self.sets.by_group(labels, flat(xs[start:]), count)[labels]
-        return [narrowest(np.maximum(y, CONSTANT)) for y in unflat(found)] + outs[len(shapes) :]
+        matrix = Pattern(sum(map(math.prod, shapes)))
+        seeds = _split(np.arange(matrix.sets.inputs, dtype=np.int32) + 2, shapes)
+        rows = matrix._run(_inlined(matvec), list(map(Entries, xs[: lengths[0]] + seeds)))
+        count, labels = matrix.sets.components(_flat((y.sets for y in rows), shapes))
+        found = np.maximum(self.sets.by_group(labels, _flat(xs[start:], shapes), count), CONSTANT)
+        return list(map(narrowest, _split(found[labels], shapes))) + outs[len(shapes) :]
+
+    def _in_windows(self, eqn: Eqn, xs: Values, geometry: dict[int, windows.Window]) -> np.ndarray:
+        """An axis at a time, in steps that double. Every weight counts, and every feature."""
+        shape, x = eqn.outvars[0].aval.shape, xs[0]
+        to = {axis: window.result_axis for axis, window in geometry.items()}
+        to |= {a: b for b, a in batch_axes_of(eqn)[0][0]}
+        x = self.sets.over(x, tuple(axis for axis in range(x.ndim) if axis not in to))
+        for axis, (result_axis, size, stride, (low, _), spacing, dilation) in geometry.items():
+            length, count = eqn.invars[0].aval.shape[axis], shape[result_axis]
+            span = (count - 1) * stride + (size - 1) * dilation + 1
+            places, gaps = np.divmod(np.arange(span) - low, spacing)
+            is_inside = (gaps == 0) & (places >= 0) & (places < length)
+            x = np.moveaxis(x, axis, -1)
+            x, width = x[..., np.clip(places, 0, x.shape[-1] - 1)] * is_inside, 1
+            while (more := min(width, size - width)) > 0:
+                union = self.sets.union(x[..., : -more * dilation], x[..., more * dilation :])
+                x = np.broadcast_to(union, (*union.shape[:-1], x.shape[-1] - more * dilation))
+                width += more
+            x = np.moveaxis(x[..., ::stride], -1, axis)
+        others = self._by_batch_axes(eqn, [_NONE.reshape([1] * x.ndim), *xs[1:]])[0]
+        return self.sets.union(placed(x, to, len(shape)), others)
 
     def _running(self, eqn: Eqn, x: np.ndarray) -> np.ndarray:
         turn = -1 if eqn.params["reverse"] else 1
@@ -263,7 +287,7 @@ class Pattern:
         inner, form = self._inner(eqn), bodies.form_of(eqn)
         if form is Form.COND:
             taken = (
-                inner if xs[0].known is None else [inner[np.clip(xs[0].known, 0, len(inner) - 1)]]
+                inner if xs[0].value is None else [inner[np.clip(xs[0].value, 0, len(inner) - 1)]]
             )
             outs = zip(*(self._run(body, xs[1:]) for body in taken))
             if len(taken) == 1:
@@ -288,18 +312,23 @@ class Pattern:
         """Step by step, but a step that is given what the last one was given does not run again."""
         fixed, carry, sequences = bodies.loop_parts(eqn, xs)
         length, turn = eqn.params["length"], -1 if eqn.params["reverse"] else 1
-        if not _indexes_by_step(step, fixed, carry, sequences):
+        if is_invariant := not _indexes_by_step(step, fixed, carry, sequences):
             carry, sequences = ([Entries(x.sets) for x in some] for some in (carry, sequences))
         item: Value = lambda x, k: None if x is None else x[k if len(x) > 1 else 0]
         is_steady = all(len(x) == 1 for pair in sequences for x in pair if x is not None)
         given, outs, stacked = None, list[Entries](), list[list[Entries]]()
         for k in range(length)[::turn]:
+            if len(stacked) == _STEPS_BY_THEMSELVES and is_invariant and _is_small(step):
+                rest = range(length)[::turn][len(stacked) :]
+                carry, more = self._repeated(step, fixed, carry, sequences, rest)
+                stacked += more
+                break
             new = [*carry, *(Entries(narrowest(item(x, k)), item(y, k)) for x, y in sequences)]
             if given is None or not _are_equal(new, given):
                 given, outs = new, self._run(step, fixed + new)
             elif is_steady:
                 break
-            carry = [y if x.known is not None else Entries(y.sets) for x, y in zip(carry, outs)]
+            carry = [y if x.value is not None else Entries(y.sets) for x, y in zip(carry, outs)]
             stacked.append(outs[len(carry) :])
         if not length:
             return [*carry, *[Entries(_ANY)] * (len(eqn.outvars) - len(carry))]
@@ -313,20 +342,60 @@ class Pattern:
 
         return carry + [Entries(*map(stack, zip(*ys))) for ys in zip(*stacked)]
 
+    def _repeated(
+        self,
+        step: Jaxpr,
+        fixed: list[Entries],
+        carry: list[Entries],
+        sequences: list[Entries],
+        steps: range,
+    ) -> tuple[list[Entries], list[list[Entries]]]:
+        """The last carry and each step's results, from the pattern of one step as an index map."""
+        items = [self.sets.over(x.sets, (0,))[0] for x in sequences]
+        given = [*(x.sets for x in fixed), *(x.sets for x in carry), *items]
+        is_carried = [len(fixed) <= i < len(fixed) + len(carry) for i in range(len(given))]
+        is_seeded = [c or x.max(initial=ZERO) > CONSTANT for c, x in zip(is_carried, given)]
+        inputs, outputs = (
+            [aval.shape for aval in avals]
+            for avals in (selected(step.in_avals, is_seeded), step.out_avals)
+        )
+        one = Pattern(sum(map(math.prod, inputs)))
+        seeds = map(Entries, _split(np.arange(one.sets.inputs, dtype=np.int32) + 2, inputs))
+        rows = one._run(step, merge(seeds, is_seeded, [*fixed, *carry, *map(Entries, items)]))
+        self.opaque += one.opaque
+        self.has_traced_index |= one.has_traced_index
+        distinct, places = np.unique(_flat((y.sets for y in rows), outputs), return_inverse=True)
+        (owners, members), stacked, before = one.sets.members(distinct), list[list[Entries]](), None
+        for k in steps:
+            self._count(1)
+            items = [x.sets[k if len(x.sets) > 1 else 0] for x in sequences]
+            xs = _flat(selected([*(x.sets for x in fixed + carry), *items], is_seeded), inputs)
+            if before is None or not np.array_equal(xs, before):
+                found = self.sets.by_group(owners, xs[members], len(distinct))
+                found = np.maximum(found, np.minimum(distinct, CONSTANT))
+                before, outs = xs, list(map(Entries, _split(found[places], outputs)))
+            elif all(len(x.sets) == 1 for x in sequences):
+                break
+            carry = outs[: len(carry)]
+            stacked.append(outs[len(carry) :])
+        return carry, stacked
+
     def _while(self, eqn: Eqn, xs: list[Entries], step: Jaxpr, test: Jaxpr) -> list[Entries]:
         fixed, carry, tested = bodies.loop_parts(eqn, xs)
-        while (going := self._run(test, tested + carry)[0].known) is not None and going.all():
+        while (
+            continues := self._run(test, tested + carry)[0].value
+        ) is not None and continues.all():
             before, carry = carry, self._run(step, fixed + carry)
             if _are_equal([x[:1] for x in before], [x[:1] for x in carry]):
                 break
-        if going is not None and not going.any():
+        if continues is not None and not continues.any():
             return carry
         for _ in range(_MOST_ROUNDS):
             before = [Entries(x.sets) for x in carry]
             outs = self._run(step, fixed + before)
-            going = _without_constants(self._run(test, tested + before)[0].sets)
-            leading = lambda x, going=going: going.reshape(
-                going.shape + (1,) * (x.ndim - going.ndim)
+            continues = _without_constants(self._run(test, tested + before)[0].sets)
+            leading = lambda x, continues=continues: continues.reshape(
+                continues.shape + (1,) * (x.ndim - continues.ndim)
             )
             carry = [
                 Entries(self._union([x.sets, y.sets, leading(y.sets)]))
@@ -337,9 +406,25 @@ class Pattern:
         raise _TooLong
 
 
-def _opened(jaxpr: Jaxpr) -> Jaxpr:
-    opens = lambda eqn: bodies.form_of(eqn) in _OPENED and eqn.primitive is not lax.linear_solve_p
+def _inlined(jaxpr: Jaxpr) -> Jaxpr:
+    opens = lambda eqn: bodies.form_of(eqn) in _INLINED and eqn.primitive is not lax.linear_solve_p
     return jaxprs.dce(walker.splice(jaxpr, opens), effects=False)
+
+
+def _flat(arrays: Iterable[np.ndarray], shapes: Sequence[Shape]) -> np.ndarray:
+    whole = (x if x.shape == s else np.broadcast_to(x, s) for x, s in zip(arrays, shapes))
+    return np.concatenate([np.zeros(0, np.int32), *(x.ravel() for x in whole)])
+
+
+def _split(flat: np.ndarray, shapes: Sequence[Shape]) -> list[np.ndarray]:
+    ends = itertools.accumulate(map(math.prod, shapes))
+    return [flat[end - math.prod(shape) : end].reshape(shape) for end, shape in zip(ends, shapes)]
+
+
+def _is_small(step: Jaxpr) -> bool:
+    """Whether the count of its equations, and not of its entries, sets the time of its pattern."""
+    avals = (*step.in_avals, *step.out_avals)
+    return all(hasattr(a, "size") for a in avals) and sum(a.size for a in avals) <= 2**16
 
 
 def _without_constants(sets: np.ndarray) -> np.ndarray:
@@ -352,8 +437,8 @@ def _are_equal(xs: Sequence[Sequence[Value]], ys: Sequence[Sequence[Value]]) -> 
 
 
 def _indexes_by_step(step: Jaxpr, fixed: Values, carry: Values, sequences: Values) -> bool:
-    """Whether a scan's counters and known sequences decide an index, a branch or a result."""
-    each = [x.known for x in (*fixed, *carry, *sequences)]
+    """Whether a scan's counters and constant sequences decide an index, a branch or a result."""
+    each = [x.value for x in (*fixed, *carry, *sequences)]
     more, fewer = (
         Constants(step, xs) for xs in (each, each[: len(fixed)] + [None] * (len(each) - len(fixed)))
     )

@@ -1,4 +1,4 @@
-"""Do a large job a piece at a time, with the pieces shared out among the devices of the mesh."""
+"""Do a large job a tile at a time, with the tiles shared out among the devices of the mesh."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +21,7 @@ def _mesh_axes() -> tuple[str, ...]:
 
 
 def with_automatic_axes(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A call of f in which its pieces can be shared out, if f itself names no explicit axis."""
+    """A call of f in which its tiles can be shared out, if f itself names no explicit axis."""
     leaves, tree = jax.tree.flatten((args, kwargs))
     traced = [isinstance(x, jax.core.Tracer) for x in leaves]
 

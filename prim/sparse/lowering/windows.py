@@ -1,8 +1,10 @@
 """A convolution or a pooling as one slice for each offset in its window."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial, reduce
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +20,36 @@ _POOLINGS = {
     lax.reduce_window_max_p: (-np.inf, lambda a, b: jnp.where((a >= b) | (a != a), a, b)),
     lax.reduce_window_min_p: (np.inf, lambda a, b: jnp.where((a <= b) | (a != a), a, b)),
 }
+_POOLING_GEOMETRY = "window_strides padding base_dilation window_dilation"
 
 
-def is_pooling(eqn: Eqn) -> bool:
-    return eqn.primitive in _POOLINGS
+class Window(NamedTuple):
+    result_axis: int
+    size: int
+    stride: int
+    padding: tuple[int, int]
+    spacing: int  # of the operand's entries
+    dilation: int
+
+
+SMALL = 64  # entries of a window that is worth a slice for each
+
+
+def is_small_pooling(eqn: Eqn) -> bool:
+    return eqn.primitive in _POOLINGS and math.prod(eqn.params["window_dimensions"]) <= SMALL
+
+
+def geometry_of(eqn: Eqn) -> dict[int, Window]:
+    """The window along each axis of the first operand that has one."""
+    params, shape = eqn.params, eqn.invars[0].aval.shape
+    if eqn.primitive is lax.conv_general_dilated_p:
+        image, taps, result = (spec[2:] for spec in params["dimension_numbers"])
+        sizes = [eqn.invars[1].aval.shape[axis] for axis in taps]
+        names = "window_strides padding lhs_dilation rhs_dilation"
+    else:
+        image = result = range(len(shape))
+        sizes, names = params["window_dimensions"], _POOLING_GEOMETRY
+    return dict(zip(image, map(Window, result, sizes, *map(params.get, names.split()))))
 
 
 def as_slices(eqn: Eqn) -> Jaxpr | None:
@@ -37,7 +65,7 @@ def as_slices(eqn: Eqn) -> Jaxpr | None:
 
 def _pooled(eqn: Eqn, *xs: Array) -> Values:
     (fill, combine), params = _POOLINGS.get(eqn.primitive, (1, jnp.maximum)), eqn.params
-    geometry = [params[k] for k in "window_strides padding base_dilation window_dilation".split()]
+    geometry = [params[name] for name in _POOLING_GEOMETRY.split()]
     window, out = params["window_dimensions"], eqn.outvars[0].aval.shape
     slices = lambda x: (y for _, y in _shifted(x, fill, window, geometry, out)) if x.ndim else [x]
     terms: list[Value] = [y for x in xs for y in slices(x)]

@@ -24,10 +24,11 @@ from prim.graph.dataflow import active_variables
 from prim.graph.traits import Form
 from prim.graph.types import Array, Eqn, Jaxpr, Mask, Value, Values
 from prim.graph.values import merge, selected
-from prim.sparse import limits, linearize, lowering
+from prim.sparse import limits, linear_maps
+from prim.sparse.assembly import preparation
+from prim.sparse.assembly.jacobians import Jacobian, Linear, contracted
 from prim.sparse.blocks import Blocks, grouped, joined, merged
-from prim.sparse.indices import is_known, join, table, take
-from prim.sparse.linear import Jacobian, Linear, contracted
+from prim.sparse.indices import is_static, join, table, take
 
 _EXACT_BUCKETS = 6  # with more kinds of row than this, rows of about the same length are padded
 _GROWTH = 1.4  # from one padded length to the next
@@ -86,8 +87,9 @@ def hessian(jaxpr: Jaxpr, args: Values, active: Mask, seeds: list[Blocks]) -> li
             terms.extend(_products(own, stopping) if stopping else ())
         return [Jacobian(term for term in curved if term not in stopping)]
 
-    traced = tracing.trace(gradient, jaxpr.in_avals).jaxpr
-    linear = lowering.linearized(traced, active, lambda eqn: eqn.primitive is _mark)
+    with limits.differentiating():
+        traced = tracing.trace(gradient, jaxpr.in_avals).jaxpr
+    linear = preparation.linearized(traced, active, lambda eqn: eqn.primitive is _mark)
     run = Linear(linear, given, at_a_mark)
     for seed, atom in zip(seeds, linear.outvars):
         for term in run.jacobian(atom):
@@ -110,9 +112,9 @@ def _as_the_backward_pass_sees_them(
 ) -> Callable[[int], Jacobian] | None:
     """Each variable's Jacobian, if forward mode may give another: over a user's rule, or at an
     index that breaks its promise to be in range."""
-    opened = walker.splice(jaxpr, is_region)
-    eqns, constants = list(walker.equations(opened)), Constants(opened)
-    fixed = {var for eqn in opened.eqns for var in eqn.outvars} - active_variables(opened, active)
+    inlined = walker.splice(jaxpr, is_region)
+    eqns, constants = list(walker.equations(inlined)), Constants(inlined)
+    fixed = {var for eqn in inlined.eqns for var in eqn.outvars} - active_variables(inlined, active)
     has_rule = any(bodies.form_of(eqn) is Form.CUSTOM and has_own_rule(eqn) for eqn in eqns)
     may_break = any(constants.may_leave_range(e) for e in eqns if fixed.isdisjoint(e.outvars))
     if not has_rule and not may_break:
@@ -121,8 +123,8 @@ def _as_the_backward_pass_sees_them(
     @cache
     def run() -> tuple[Linear, Jaxpr]:
         body = compat.build_jaxpr(jaxpr, outvars=variables)
-        linear = lowering.linearized(
-            linearize.with_transposed_modes(body) if may_break else body, active
+        linear = preparation.linearized(
+            linear_maps.with_transposed_modes(body) if may_break else body, active
         )
         return Linear(linear, given), linear
 
@@ -130,7 +132,7 @@ def _as_the_backward_pass_sees_them(
 
 
 def _stops(curved: Blocks, own: list[Blocks]) -> bool:
-    if not all(is_known(*term.at.values()) for term in own) and not is_known(*curved.at.values()):
+    if not all(is_static(*term.at.values()) for term in own) and not is_static(*curved.at.values()):
         return False
     axes = {axis for term in (curved, *own) for axis in term.at}
     blocks = lambda term: len(term) * math.prod(term.shape[axis] for axis in axes - set(term.at))
@@ -153,9 +155,9 @@ def _products(own: list[Blocks], curved: list[Blocks]) -> Iterator[Blocks]:
 
 def _by_input(terms: list[Blocks], axes: set[int]) -> Iterator[Blocks]:
     for group in grouped(terms, by_axes=False):
-        for rows_known in (True, False):
+        for is_fixed in (True, False):
             if some := [
-                p.with_sparse(axes) for p in group if is_known(*p.at.values()) == rows_known
+                p.with_sparse(axes) for p in group if is_static(*p.at.values()) == is_fixed
             ]:
                 yield joined(some)
 
@@ -163,7 +165,7 @@ def _by_input(terms: list[Blocks], axes: set[int]) -> Iterator[Blocks]:
 def _product(a: Blocks, b: Blocks) -> Iterator[Blocks]:
     count, support = math.prod(a.sizes), _flat(a) @ _flat(b).T
     result = partial(Blocks, (), {}, a.inputs + b.inputs, support=support, summed_at=a.summed_at)
-    if not is_known(a.rows(), b.rows()):
+    if not is_static(a.rows(), b.rows()):
         left, right, real = join(a.rows(), b.rows(), count, a.support.size + b.support.size)
         if len(left):
             a, b = a.picked(left, real), b.picked(right, real)

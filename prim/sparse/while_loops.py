@@ -6,14 +6,19 @@ from prim.graph import autodiff, bodies, compat, jaxprs, tracing, walker
 from prim.graph.dataflow import active_variables, among, variables
 from prim.graph.types import Jaxpr, Mask, Values
 from prim.graph.values import selected, spread
-from prim.sparse import linearize
+from prim.sparse import linear_maps
 from prim.sparse.blocks import by_entries
+from prim.sparse.compressed import LinearMap
 from prim.sparse.indices import take
-from prim.sparse.products import Products
+from prim.sparse.pattern.propagation import Pattern
+
+_FEW = 32  # inputs, for which forward mode is as quick
 
 
-def with_reverse_mode(jaxpr: Jaxpr, active: Mask) -> Jaxpr | None:
-    """The function with a reverse mode: up to its last `while_loop`, by a sparse Jacobian."""
+def with_reverse_mode(jaxpr: Jaxpr, active: Mask) -> LinearMap | None:
+    """Its VJP: up to its last `while_loop`, by a sparse Jacobian."""
+    if sum(aval.size for aval in selected(jaxpr.in_avals, active)) <= _FEW:
+        return None
     has_loop = lambda eqn: (
         eqn.primitive is lax.while_p
         or any(
@@ -32,18 +37,20 @@ def with_reverse_mode(jaxpr: Jaxpr, active: Mask) -> Jaxpr | None:
     cut = [v for v in dict.fromkeys(used) if v in made]
     head = jaxprs.dce(compat.build_jaxpr(jaxpr, outvars=cut, eqns=jaxpr.eqns[:end]))
     tail = compat.build_jaxpr(jaxpr, invars=[*jaxpr.invars, *cut], eqns=jaxpr.eqns[end:])
-    moves = among(cut, varying)
+    is_active = among(cut, varying)
 
     def rule(xs: Values, tangents: Values) -> Values:
         given = autodiff.or_zeros(selected(tangents, active), selected(jaxpr.in_avals, active))
-        slopes = Products(jaxprs.dce(head, moves), active, True, False).terms(xs)
-        found = [autodiff.zeros(var.aval).ravel() for var in selected(cut, moves)]
+        linear = LinearMap(jaxprs.dce(head, is_active), active, False)
+        slopes = linear.colored(xs, linear.sparsity(Pattern(linear.columns), 0.95))
+        found = [autodiff.zeros(var.aval).ravel() for var in selected(cut, is_active)]
         for k, term in ((k, by_entries(term)) for k, some in enumerate(slopes) for term in some):
             steps = take(given[term.inputs[0].place].ravel(), term.columns[0])
             found[k] = found[k].at[term.rows()].add(term.data.ravel() * steps)
-        return spread((y.reshape(v.aval.shape) for y, v in zip(found, selected(cut, moves))), moves)
+        return spread(
+            (y.reshape(v.aval.shape) for y, v in zip(found, selected(cut, is_active))), is_active
+        )
 
-    first = linearize.with_jvp(lambda *xs: jaxprs.evaluate(head, xs), rule)
-    return tracing.trace(
-        lambda *xs: jaxprs.evaluate(tail, [*xs, *first(*xs)]), jaxpr.in_avals
-    ).jaxpr
+    first = linear_maps.with_jvp(lambda *xs: jaxprs.evaluate(head, xs), rule)
+    whole = tracing.trace(lambda *xs: jaxprs.evaluate(tail, [*xs, *first(*xs)]), jaxpr.in_avals)
+    return LinearMap(whole.jaxpr, active, True)

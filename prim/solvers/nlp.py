@@ -13,11 +13,11 @@ from prim.core.errors import describe
 from prim.graph import caching, jaxprs, tracing, walker
 from prim.graph.compat import Settings
 from prim.graph.constants import Constants
-from prim.graph.dataflow import among, dependents, is_inexact
+from prim.graph.dataflow import is_inexact
 from prim.graph.types import Array, Shape, Value, Values
 from prim.graph.values import merge, selected
+from prim.sparse.api import Derivative, jacobian
 from prim.sparse.indices import take
-from prim.sparse.operators import hessian, jacobian
 
 Function = Callable[..., Any]
 Structure = tuple[np.ndarray, np.ndarray]
@@ -57,16 +57,11 @@ def _real(what: str, value: ArrayLike, shape: Shape) -> np.ndarray:
     return array.astype(float)
 
 
-def _entries(matrix: Function, args: Values, is_lower: bool) -> tuple[Structure, Function]:
-    """A sparse matrix's rows and columns, and the function that gives its values there."""
+def _entries(f: Function, order: int, args: Values) -> tuple[Structure, Function]:
+    """The rows and columns of a Jacobian, or of a Hessian's lower triangle, and their values."""
+    matrix, is_lower = Derivative("nlp", f, order, 0, True, False, is_fixed=True), order == 2
     jaxpr = walker.inline(jax.make_jaxpr(lambda *xs: jax.tree.leaves(matrix(*xs)))(*args))
-    if any(among(jaxpr.outvars[1:], dependents(jaxpr, (True,) * len(args)))):
-        raise ValueError(
-            "nlp: an index is computed from x or from the floats or keys in args, so the pattern "
-            "would move. Choose among fixed entries with jnp.where, or pass indices as integers."
-        )
-    if (indices := Constants(jaxpr).value(jaxpr.outvars[1])) is None:  # they depend on the platform
-        indices = np.asarray(jax.jit(jaxpr_as_fun(jaxprs.dce(jaxpr, (False, True))))(*args)[0])
+    indices = Constants(jaxpr).value(jaxpr.outvars[1])
     kept = np.flatnonzero(indices[:, 0] >= indices[:, 1] * is_lower)
     data = jaxpr_as_fun(jaxprs.dce(jaxpr, (True, False)))
     return (indices[kept, 0], indices[kept, 1]), lambda *xs: take(data(*xs)[0], kept)
@@ -117,8 +112,8 @@ class NonlinearProgram:
             return factor * f(x, *operands) + jnp.sum(multipliers * g(x, *operands))
 
         duals = [x0, np.zeros(self.m), np.float64(1), *point[1:]]
-        self._slopes, slopes = _entries(jacobian(g, sparse=True), point, False)
-        self._curvatures, curvatures = _entries(hessian(lagrangian, sparse=True), duals, True)
+        self._slopes, slopes = _entries(g, 1, point)
+        self._curvatures, curvatures = _entries(lagrangian, 2, duals)
         compiled = lambda run, args: jax.jit(run).lower(*args).compile()
         self._callbacks = [
             compiled(lambda *xs: (f(*xs), g(*xs)), point),

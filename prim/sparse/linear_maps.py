@@ -2,14 +2,15 @@
 
 import itertools
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.source_info_util import summarize
 
-from prim.core.errors import RuleError
 from prim.core.recompute import Recomputed
 from prim.graph import autodiff, bodies, jaxprs, tracing, walker
 from prim.graph.batch_axes import batch_axes_of, common_axes
@@ -22,10 +23,7 @@ from prim.graph.traits import Form
 from prim.graph.types import Eqn, Flat, Jaxpr, Mask, Value, Values
 from prim.graph.values import add_all, compact, merge, present, selected, spread
 from prim.sparse import limits
-from prim.sparse.pattern import Pattern
-
-# What JAX raises for a mode that it lacks.
-ERRORS = (ValueError, TypeError, NotImplementedError, RuleError, limits.NotSparse)
+from prim.sparse.pattern.propagation import Pattern
 
 WIDEST_ROW = 64  # inputs and results of a row that is differentiated whole
 
@@ -53,7 +51,8 @@ def forward(jaxpr: Jaxpr, active: Mask, like_jax: bool = False) -> Jaxpr:
     at_once |= like_jax or all(
         bodies.form_of(e) in (None, Form.CALL, Form.CUSTOM) for e in jaxpr.eqns
     )
-    return cse(tracing.trace(partial(tangents, at_once), avals).jaxpr)
+    with nullcontext() if like_jax else limits.differentiating():
+        return cse(tracing.trace(partial(tangents, at_once), avals).jaxpr)
 
 
 def reverse(jaxpr: Jaxpr, active: Mask, like_jax: bool) -> Jaxpr:
@@ -72,7 +71,8 @@ def reverse(jaxpr: Jaxpr, active: Mask, like_jax: bool) -> Jaxpr:
         f = _of_active(jaxpr, active, list(args[:count]), handler)
         return list(jax.vjp(f, *selected(args[:count], active))[1](list(args[count:])))
 
-    return cse(tracing.trace(cotangents, [*jaxpr.in_avals, *jaxpr.out_avals]).jaxpr)
+    with limits.differentiating():
+        return cse(tracing.trace(cotangents, [*jaxpr.in_avals, *jaxpr.out_avals]).jaxpr)
 
 
 def with_jvp(function: Flat, rule: Flat) -> Flat:
@@ -103,7 +103,7 @@ def _with_forward_mode(eqn: Eqn, xs: Values) -> Values | None:
     """For the walker: a `custom_vjp` as a function whose JVP is its backward pass, transposed."""
 
     def rule(xs: Values, tangents: Values) -> Values:
-        with limits.needing_forward_mode(eqn):
+        with limits.differentiating(eqn):
             return autodiff.tangent_map(eqn, tuple(t is not None for t in tangents))(*xs, *tangents)
 
     return None if autodiff.has_forward_mode(eqn) else with_rule(eqn, xs, rule)
@@ -115,8 +115,10 @@ def with_reverse_mode(eqn: Eqn, xs: Values) -> Values | None:
     def rule(xs: Values, tangents: Values) -> Values:
         live = tuple(t is not None for t in tangents)
         linear = autodiff.tangent_map(eqn, live)
-        with limits.at_most(WIDEST_ROW * max(v.aval.size for v in eqn.outvars), math.inf):
-            return by_matrices(eqn, live, linear.jaxpr, xs, compact(tangents), linear.outputs)
+        with limits.analysing(WIDEST_ROW * max(v.aval.size for v in eqn.outvars)) as analysis:
+            found = by_matrices(eqn, live, linear.jaxpr, xs, compact(tangents), linear.outputs)
+        limits.current().opaque += analysis.opaque
+        return found
 
     return with_rule(eqn, xs, rule) if bodies.form_of(eqn) is Form.WHILE else None
 
@@ -143,8 +145,10 @@ def by_matrices(
     )
     pattern = Pattern(count)
     found = pattern.of(linear, [*[None] * len(fixed), *(columns for _, columns in operands)])
-    for opaque in pattern.opaque:
-        limits.note_opaque(opaque)
+    limits.current().opaque += [
+        e if summarize(e.source_info) else e.replace(source_info=eqn.source_info)
+        for e in pattern.opaque
+    ]
     supports = [np.zeros((count, sets.size), bool) for sets in found]
     for support, sets in zip(supports, found):
         support[pattern.sets.members(sets.ravel())[::-1]] = True
@@ -163,7 +167,7 @@ def by_matrices(
     # A map of complex numbers may be linear only in their two real parts.
     units = [(1, jnp.real), (1j, jnp.imag)][: 1 + any(is_complex(jax.typeof(x)) for x in xs)]
     for unit, side in units if len(used) else ():
-        with limits.needing_forward_mode(eqn):
+        with limits.differentiating(eqn):
             matrices = jax.vmap(partial(column, unit))(used.astype(np.int32))
         for (x, (rows, columns)), r in itertools.product(zip(xs, operands), range(len(totals))):
             support = supports[r][columns.ravel()].reshape(

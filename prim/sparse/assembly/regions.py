@@ -1,6 +1,6 @@
 """Make one call of each long stretch of code that does the same to every row of its arrays.
 
-Its derivatives are calls too, with any loops, branches and rules closed inside them. The assembly
+Its derivatives are calls too, with any loops, branches and rules inside them. The assembly
 takes each as a small matrix for each row.
 """
 
@@ -17,7 +17,7 @@ from prim.graph.dataflow import among, dependents, is_inexact, variables
 from prim.graph.equations import reaches_outside
 from prim.graph.types import Eqn, Jaxpr, Mask, Var
 from prim.graph.values import selected
-from prim.sparse.linearize import WIDEST_ROW
+from prim.sparse.linear_maps import WIDEST_ROW
 
 # Equations. A shorter stretch, or one in a short function, runs faster one equation at a time.
 _LONG = 24
@@ -56,8 +56,8 @@ def with_regions(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
     for key, eqns in groups.items():
         for var in (var for eqn in eqns for var in variables(eqn.invars)):
             users[var].add(key)
-    known = Constants(jaxpr)
-    fixed, eqns = [e for e in jaxpr.eqns if all(v in known for v in e.outvars)], list[Eqn]()
+    constants = Constants(jaxpr)
+    fixed, eqns = [e for e in jaxpr.eqns if all(v in constants for v in e.outvars)], list[Eqn]()
     for key, group in groups.items():
         made = {var: None for eqn in group for var in eqn.outvars}
         steps = [e for eqn in group for e in _inside(eqn)] if key in axes else []
@@ -69,7 +69,7 @@ def with_regions(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
             v: None
             for eqn in group
             for v in variables(eqn.invars)
-            if v not in made and v not in known
+            if v not in made and v not in constants
         }
         results, size = [var for var in made if users[var] - {key}], key.aval.shape[axes[key]]
         if (
@@ -78,7 +78,7 @@ def with_regions(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
         ):
             eqns += group
             continue
-        own = {var: value for var, value in zip(jaxpr.constvars, jaxpr.consts) if var in known}
+        own = {var: value for var, value in zip(jaxpr.constvars, jaxpr.consts) if var in constants}
         body = jaxprs.dce(compat.build_jaxpr(jaxpr, own, [*taken], results, fixed + group))
         call = {"call": Recomputed(body, compat.Settings.current())}
         eqns.append(

@@ -10,7 +10,7 @@ from prim.graph.index_maps import IndexMap, grid, narrowest, numpy_for, raveled,
 from prim.graph.types import Eqn, Shape, Value
 from prim.sparse import limits
 from prim.sparse.blocks import Blocks
-from prim.sparse.indices import is_known, join, sampled, take
+from prim.sparse.indices import is_static, join, sampled, take
 
 # Where no more than this share of a long dense axis is other than 0, it is made sparse.
 _THIN, _LONG = 1 / 8, 16
@@ -23,7 +23,7 @@ def _varying(array: Value) -> list[int]:
 def _own_axis(coordinate: Value, size: int) -> int | None:
     """The axis whose own coordinate this is, if it is one."""
     axes = _varying(coordinate)
-    is_own = len(axes) == 1 and is_known(coordinate) and coordinate.size == size
+    is_own = len(axes) == 1 and is_static(coordinate) and coordinate.size == size
     return axes[0] if is_own and np.array_equal(coordinate.ravel(), np.arange(size)) else None
 
 
@@ -41,13 +41,13 @@ def masked(term: Blocks, mask: Value, zeroes: bool = True) -> Blocks:
     If `zeroes` is false, the caller sees to it that the rest of the masked entries are 0.
     """
     rank = len(term.shape)
-    if is_known(mask):
+    if is_static(mask):
         if (mask := narrowest(np.asarray(mask))).all():
             return term
         dense = [axis for axis in _varying(mask) if axis not in term.at]
         if is_thin(mask):
             term = term.with_sparse(dense)
-        if is_known(rows := sampled(mask, rank, term.at)):
+        if is_static(rows := sampled(mask, rank, term.at)):
             term = term.where(rows.reshape(len(rows), -1).any(1))
             rows = sampled(mask, rank, term.at)
             term = replace(term, support=term.support & rows.any(0))
@@ -71,9 +71,9 @@ def moved(term: Blocks, origins: IndexMap, shape: Shape) -> Blocks:
     valid = valid.reshape((1,) * (rank - valid.ndim) + valid.shape)
     axes = sorted({b for axis in term.at for b in _varying(coordinates[axis])})
     by_record = [a for a in term.dense if not {*axes}.isdisjoint(_varying(coordinates[a]))]
-    if (ready := term.ready_for(a for a in by_record if is_known(coordinates[a]))) is not term:
+    if (ready := term.ready_for(a for a in by_record if is_static(coordinates[a]))) is not term:
         return moved(ready, origins, shape)
-    if is_known(valid) and is_thin(_any_but(valid, [b for b in range(rank) if b not in axes])):
+    if is_static(valid) and is_thin(_any_but(valid, [b for b in range(rank) if b not in axes])):
         axes = sorted({*axes, *_varying(valid)})
     dense, old = [b for b in range(rank) if b not in axes], term
     width = term.inputs[0].width * math.prod(shape[b] for b in dense)
@@ -86,7 +86,7 @@ def moved(term: Blocks, origins: IndexMap, shape: Shape) -> Blocks:
         full = [n if b in axes else 1 for b, n in enumerate(shape)]
         rows = raveled([coordinates[axis] for axis in term.axes], term.sizes)
         rows, kept = numpy_for(rows).broadcast_to(rows, full).ravel(), None
-        if is_known(valid) and not (rows_valid := _any_but(valid, axes)).all():
+        if is_static(valid) and not (rows_valid := _any_but(valid, axes)).all():
             kept = np.flatnonzero(np.broadcast_to(rows_valid, full)).astype(np.int32)
             rows = take(rows, kept)
         places, blocks, real = join(rows, term.rows(), math.prod(term.sizes), width)
@@ -102,7 +102,7 @@ def _within_blocks(
 ) -> tuple[Value, np.ndarray]:
     """The data and the support, moved along the dense axes."""
     (count, width), sizes = term.data.shape[:2], term.data.shape[2:]
-    if any(len(c) != 1 or not is_known(c) for c in coordinates):  # each block in its own way
+    if any(len(c) != 1 or not is_static(c) for c in coordinates):  # each block in its own way
         flat = raveled(coordinates, sizes)
         flat = (
             numpy_for(flat).broadcast_to(flat, (count, *shape)).reshape(count, 1, math.prod(shape))
@@ -112,7 +112,7 @@ def _within_blocks(
         return data.reshape(count, width, *shape), np.broadcast_to(support, (width, *shape))
     box = [slice(0, n) for n in shape]  # a concatenation's operand fills only this, and is padded
     for k, b in enumerate(dense):
-        if is_known(valid) and valid.shape[b] != 1 and valid.any():
+        if is_static(valid) and valid.shape[b] != 1 and valid.any():
             used = np.flatnonzero(_any_but(valid, [b]))
             box[k] = slice(int(used[0]), int(used[-1]) + 1)
     coordinates = [
@@ -153,7 +153,7 @@ def written(term: Blocks, targets: IndexMap, shape: Shape, eqn: Eqn) -> Blocks:
     dense = {a: b for a, b in own.items() if b is not None and used.count(b) == 1}
     if (ready := term.ready_for(set(range(rank)) - set(dense.values()))) is not term:
         return written(ready, targets, shape, eqn)
-    is_shuffled = lambda c: not is_known(c) and not {*term.dense}.isdisjoint(_varying(c))
+    is_shuffled = lambda c: not is_static(c) and not {*term.dense}.isdisjoint(_varying(c))
     short = [a for a, c in enumerate(coordinates) if is_shuffled(c) and shape[a] <= _LONG]
     term = term.with_sparse(set(range(rank)) - set(dense.values()))
     term = masked(term, valid.reshape((1,) * (rank - valid.ndim) + valid.shape))

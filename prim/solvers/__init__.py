@@ -1,0 +1,1 @@
+"""Optimisation problems, on sparse derivatives."""

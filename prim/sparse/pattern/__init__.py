@@ -1,0 +1,1 @@
+"""Which entries of a linear map's results depend on which inputs."""
