@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from prim.graph import compat, jaxprs
@@ -84,7 +83,7 @@ class Gradients:
             ]
             return jnp.concatenate([y.reshape(out.shape[0], -1) for y in ys], 1)
 
-        seeds = np.eye(self.passes, dtype=out.dtype)
+        seeds = jnp.eye(self.passes, dtype=out.dtype)
         return one(seeds[0]) if self.passes == 1 else lax.collapse(jax.vmap(one, 0, 1)(seeds), 0, 2)
 
     def _apply(self, eqn: Eqn, xs: Values) -> Values:

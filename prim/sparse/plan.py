@@ -139,7 +139,9 @@ def _layout(found: list[results.Entries], sizes: list[list[int]]) -> list[_Store
     sizes = sizes if len(sizes) > 1 else [[1], *sizes]
     spans = itertools.product(*(zip(some, itertools.accumulate(some, initial=0)) for some in sizes))
     return [
-        _Stored(*zip(*span), e.shape, e.data.size, e.indices)  # type: ignore[call-arg]
+        _Stored(
+            tuple(n for n, _ in span), tuple(k for _, k in span), e.shape, e.data.size, e.indices
+        )
         for span, e in zip(spans, found)
     ]
 

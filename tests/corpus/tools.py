@@ -11,6 +11,7 @@ from programs import forcing
 from public_api import traces
 
 import prim
+from prim.graph import walker
 
 # JAX's modes differ at an index out of range, and some functions have only one. Any may be met.
 MODES = [(jax.jacrev, jax.jacfwd), (jax.jacfwd, jax.jacfwd), (jax.jacrev, jax.jacrev)]
@@ -39,7 +40,11 @@ def _along(f, x, directions, modes):
 
 def _is_short(f, x):
     """Whether JAX's nested derivatives past the second are affordable."""
-    return len(str(jax.make_jaxpr(f)(x)).splitlines()) < 120
+    try:
+        twice = jax.make_jaxpr(lambda x: jax.jvp(jax.grad(_scalar(f)), [x], [x]))(x)
+    except Exception:  # JAX lacks a mode
+        return False
+    return sum(1 for _ in walker.equations(twice)) < 500
 
 
 def rewrite(f, x, rng):
@@ -99,7 +104,15 @@ def biharmonic(f, x, rng):
     plane = np.asarray(rng.normal(size=(2, N)), x.dtype) * x
     g = lambda x: lambda p: _scalar(f)(x + p @ plane) + 1e13 * p[0] ** 3 * p[1]
     origin = np.zeros(2, x.dtype)
-    expected = lambda x, modes: jnp.einsum("iijj", _derivative(g(x), 4, modes)(origin))
+
+    def expected(x, modes):
+        """NaN if the order of differentiation matters, as it does to an eigenvector's phase."""
+        tensor = _derivative(g(x), 4, modes)(origin)
+        first, *others = (jnp.einsum(pairs, tensor) for pairs in ("iijj", "ijij", "ijji"))
+        return jnp.where(
+            jnp.allclose(jnp.stack(others), first, 1e4 * np.finfo(x.dtype).eps, 0), first, np.nan
+        )
+
     yield lambda x: prim.biharmonic(g(x))(origin), expected
 
 

@@ -64,7 +64,7 @@ class Zeros:
             if not any(mask.any() for mask in masks):
                 continue
             if eqn.primitive is lax.broadcast_in_dim_p:
-                masks = index_maps.moved(eqn, [masks[0][None]], self._constants.value, False)[0]
+                masks = [*index_maps.moved(eqn, [masks[0][None]], self._constants.value, False)[0]]
             elif cases:
                 masks = [
                     mask & (self._constants.narrow(cases[0]) == k) for k, mask in enumerate(masks)
