@@ -44,5 +44,7 @@ def _extrapolate(values: list[np.ndarray], h: float, eps: float) -> tuple[np.nda
     wide, narrow = (far_right - far_left) / (2 * h), (right - left) / h
     # A second difference over its step halves with the step, unless the slope jumps.
     jump = 4 * (right - 2 * middle + left) / h - (far_right - 2 * middle + far_left) / h
-    rounding = 8 * eps * np.abs(values).max(initial=0, where=np.isfinite(values)) / h
+    rounding = (
+        8 * eps * np.abs(array := np.array(values)).max(initial=0, where=np.isfinite(array)) / h
+    )
     return (4 * narrow - wide) / 3, np.abs(narrow - wide) + np.abs(jump) + rounding

@@ -67,6 +67,10 @@ def _entries(f: Function, order: int, args: Values) -> tuple[Structure, Function
     return (indices[kept, 0], indices[kept, 1]), lambda *xs: take(data(*xs)[0], kept)
 
 
+def _compiled(f: Function, args: Values) -> Function:
+    return jax.jit(f).lower(*args).compile()
+
+
 class NonlinearProgram:
     """What `prim.nlp` returns. It has the methods that `cyipopt.Problem` calls.
 
@@ -114,12 +118,11 @@ class NonlinearProgram:
         duals = [x0, np.zeros(self.m), np.float64(1), *point[1:]]
         self._slopes, slopes = _entries(g, 1, point)
         self._curvatures, curvatures = _entries(lagrangian, 2, duals)
-        compiled = lambda run, args: jax.jit(run).lower(*args).compile()
         self._callbacks = [
-            compiled(lambda *xs: (f(*xs), g(*xs)), point),
-            compiled(lambda *xs: (jacobian(f)(*xs), slopes(*xs)), point),
+            _compiled(lambda *xs: (f(*xs), g(*xs)), point),
+            _compiled(lambda *xs: (jacobian(f)(*xs), slopes(*xs)), point),
         ]
-        self._hessian = compiled(curvatures, duals)
+        self._hessian = _compiled(curvatures, duals)
         self._results: dict[int, tuple[list[bytes], Values]] = {}
 
     @property

@@ -2,6 +2,7 @@
 
 import traceback
 import warnings
+from contextlib import suppress
 from typing import NamedTuple
 
 import harnesses
@@ -100,16 +101,21 @@ def _call_of(name):
 
 
 def _agrees(found, expected, x, tolerance, counts, compiled):
-    for run in [uncompiled] * (not compiled) + [jax.jit]:
-        errors, result = [], None
-        for reference in _references(expected, x, run):
-            if not counts([counts(np.isfinite(y)) for y in jax.tree.leaves(reference)]):
-                return False
-            if result is None:
-                result = found(x) if hasattr(found, "is_eager") else run(found)(x)
-            errors.append(_error(result, reference))
-            if errors[-1] <= tolerance:
-                return True
-        if not errors:
+    if not compiled:
+        with suppress(Exception):
+            return _compared(uncompiled, found, expected, x, tolerance, counts)
+    return _compared(jax.jit, found, expected, x, tolerance, counts)
+
+
+def _compared(run, found, expected, x, tolerance, counts):
+    errors, result = [], None
+    for reference in _references(expected, x, run):
+        if not counts([counts(np.isfinite(y)) for y in jax.tree.leaves(reference)]):
             return False
-    raise AssertionError(f"prim is off by {min(errors):.1e} of JAX's largest entry")
+        if result is None:
+            result = found(x, run) if hasattr(found, "is_eager") else run(found)(x)
+        errors.append(_error(result, reference))
+        if errors[-1] <= tolerance:
+            return True
+    assert not errors, f"prim is off by {min(errors):.1e} of JAX's largest entry"
+    return False

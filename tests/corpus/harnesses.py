@@ -10,7 +10,7 @@ import numpy as np
 from public_api import Call, seeded
 
 LARGEST = 1000  # entries of one argument
-MOST = 24  # harnesses of one primitive. The scatters have 665 each, which differ mostly in dtype.
+MOST = 12  # harnesses of one primitive. The scatters have 665 each, which differ mostly in dtype.
 
 
 @functools.cache

@@ -3,6 +3,8 @@
 A tool gives pairs of functions of the point: prim's, and JAX's for a choice of its modes.
 """
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -133,7 +135,8 @@ def _by(number):
                 try:
                     return operator(f, sparse=True, method=method)(x).todense()
                 except ValueError as error:
-                    assert '"assembly", which does not apply' in str(error)
+                    if '"assembly", which does not apply' not in str(error):
+                        raise
             return operator(f, sparse=True, method="products")(x).todense()
 
         return run
@@ -151,8 +154,9 @@ def nlp(f, x, rng):
     objective, multipliers = lambda x: f(x.astype(dtype))[0], np.float64(WEIGHTS)
     dtype, constraints = x.dtype, lambda x: f(x.astype(dtype)).astype(float)
 
-    def found(x):
-        problem = prim.nlp(objective, constraints, x)
+    def found(x, run):
+        with mock.patch("prim.solvers.nlp._compiled", lambda f, _: run(f)):
+            problem = prim.nlp(objective, constraints, x)
         jacobian, hessian = np.zeros((2, N, N))
         np.add.at(jacobian, problem.jacobianstructure(), problem.jacobian(x))
         np.add.at(hessian, problem.hessianstructure(), problem.hessian(x, multipliers, 0.5))

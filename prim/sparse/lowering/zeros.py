@@ -30,7 +30,8 @@ class Zeros:
     def support(self, atom: Atom) -> np.ndarray:
         """False where a constant factor or mask makes the atom 0. It broadcasts to the atom."""
         if atom in self._constants:
-            return np.asarray((known := self._constants.narrow(atom, True)) is None or known != 0)
+            value = self._constants.narrow(atom, True)
+            return np.array(value is None or value != 0, ndmin=len(shape_of(atom)))
         while atom not in self._supports and atom not in self._inputs:
             eqn = next(self._pending)
             is_float = all(
