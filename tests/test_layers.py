@@ -51,3 +51,13 @@ def test_a_package_imports_only_from_below():
 def test_no_circle():
     order = graphlib.TopologicalSorter({module: set(imports(module)) for module in MODULES})
     assert set(order.static_order()) == set(MODULES)
+
+
+SPARSE = """limits costs indices blocks tiling lowering pattern linear_maps coloring per_example
+compressed while_loops assembly choice results orders rows plan api""".split()
+
+
+def test_sparse_reads_from_top_to_bottom():
+    row = lambda module: SPARSE.index(module.split(".")[2])
+    parts = [module for module in MODULES if module.startswith("prim.sparse.")]
+    assert not [(a, b) for a in parts for b in imports(a) if b in parts and row(b) > row(a)]

@@ -251,7 +251,5 @@ def _assembly(
         "assembly", costs.of_assembly(ways.linear, equations, analysis.spent), entries
     )
     widest = next((term.summed_at for term in blocks if term.summed_at), None)
-    is_loose = any(
-        map(bodies.form_of, analysis.opaque)
-    )  # the whole pattern may know a loop's steps
+    is_loose = analysis.is_loose or any(map(bodies.form_of, analysis.opaque))
     return Candidate(estimate, lambda: terms, analysis.opaque, is_loose, widest)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 from jax.extend import source_info_util
 
-from prim.core.errors import RuleError
 from prim.graph.equations import name_of
 from prim.graph.types import Eqn
 
@@ -52,6 +51,7 @@ class Analysis:
     each: float = LARGEST
     total: float = math.inf
     spent: int = 0
+    is_loose: bool = False  # whether it took as dense what the whole pattern may know more of
     opaque: list[Eqn] = field(default_factory=list)
 
 
@@ -97,7 +97,9 @@ def differentiating(eqn: Eqn | None = None) -> Iterator[None]:
     """Round one of JAX's transformations. Only by tracing does JAX say that a rule lacks a mode."""
     try:
         yield
-    except (ValueError, TypeError, NotImplementedError, RuleError) as error:
+    except (Inapplicable, MemoryError):
+        raise
+    except Exception as error:  # each of its rules raises what it likes
         said = next(iter(str(error).splitlines()), type(error).__name__)
         with blaming(eqn):
             raise Inapplicable(f"JAX lacks a mode that it needs ({said})") from error

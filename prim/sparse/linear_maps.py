@@ -25,6 +25,7 @@ from prim.graph.values import add_all, compact, merge, present, selected, spread
 from prim.sparse import limits
 from prim.sparse.pattern.propagation import Pattern
 
+_SMALL = 16  # columns of a solve, past which its matrix may have components worth finding
 WIDEST_ROW = 64  # inputs and results of a row that is differentiated whole
 
 
@@ -144,6 +145,7 @@ def by_matrices(
         count, max(var.aval.size for var in (*eqn.outvars, *linear.invars[len(fixed) :])), False
     )
     pattern = Pattern(count)
+    limits.current().is_loose |= count > _SMALL and eqn.primitive is lax.linear_solve_p
     found = pattern.of(linear, [*[None] * len(fixed), *(columns for _, columns in operands)])
     limits.current().opaque += [
         e if summarize(e.source_info) else e.replace(source_info=eqn.source_info)

@@ -284,7 +284,8 @@ def traces(function, arrays):
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error")
-            return bool(jax.tree.leaves(jax.eval_shape(lambda *xs: function(*xs), *arrays)))
+            outs = jax.tree.leaves(jax.eval_shape(lambda *xs: function(*xs), *arrays))
+        return bool(outs) and all(out.dtype.name != "complex32" for out in outs)  # XLA lacks it
     except Exception:
         return False
 
