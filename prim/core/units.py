@@ -19,6 +19,8 @@ from prim.graph.traits import Calculus
 from prim.graph.types import Array, Jaxpr, Mask, Value, Values
 from prim.graph.values import merge, selected
 
+_MODEST = 16  # up to this power of two, a factor is a count or a normalisation, and not a unit
+
 Derivatives = Callable[[Jaxpr, Values, Mask], Values]  # arrays or BCOOs
 
 
@@ -34,7 +36,8 @@ def _gain(jaxpr: Jaxpr, active: Mask) -> int:
         if is_product or (eqn.primitive is lax.div_p and not moves[1]):
             factor = constants.narrow(eqn.invars[moves[0]], if_cheap=True)
             if factor is not None and factor.size:
-                gain += int(np.frexp(float(abs(factor).max()))[1]) * (1 if is_product else -1)
+                power = int(np.frexp(float(abs(factor).max()))[1])
+                gain += power * (1 if is_product else -1) * (abs(power) > _MODEST)
         elif calculus_of(eqn) is not Calculus.LINEAR:
             found = max(found, gain, key=abs)
         gains.update((var, gain) for var in eqn.outvars if is_inexact(var.aval))

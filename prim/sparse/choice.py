@@ -1,7 +1,7 @@
 """Estimate each method's seconds, and choose the least. The choice changes no number."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from prim.sparse.indices import is_static
 from prim.sparse.pattern.propagation import Pattern
 
 Method = Literal["products", "coloring", "assembly"]
+Finish = Callable[[Terms], Terms]
 METHODS: tuple[Method, ...] = ("products", "coloring", "assembly")
 
 _QUICK = 4  # seconds. An assembly that takes no more is analysed before the pattern.
@@ -126,7 +127,7 @@ class Ways:
 
     prepare: Callable[[], Jaxpr]
     assemble: Callable[[Jaxpr], Terms]
-    linearize: Callable[[], tuple[LinearMap, Callable[[Terms], Terms]]]
+    linearize: Callable[[], tuple[LinearMap, Finish]]
     equations: int
     linear: costs.Size
     passes: int
@@ -138,7 +139,8 @@ def choose(request: Request, ways: Ways) -> Choice:
     if request.method == "assembly":
         found = [_assembly(request, ways, np.inf)]
     elif request.method != "auto":
-        found = [c for c in _compressed(request, ways)[0] if c.estimate.method == request.method]
+        both, _ = _compressed(request, *ways.linearize())
+        found = [candidate for candidate in both if candidate.estimate.method == request.method]
     else:
         found = _all_methods(request, ways)
     if not (usable := [candidate for candidate in found if candidate.terms]):
@@ -164,7 +166,9 @@ def _all_methods(request: Request, ways: Ways) -> list[Candidate]:
         if assembly.total < rival and not assembly.is_loose:
             bounds = Estimate("products", plain), Estimate("coloring", colored)
             return [*map(Candidate, bounds), assembly]
-    found, sparsity = _compressed(request, ways)
+    linear_map, finish = ways.linearize()
+    found, sparsity = _compressed(request, linear_map, finish)
+    ways = replace(ways, linear=linear_map.size)
     if assembly is None or (assembly.error and not any(c.terms for c in found)):
         best = min(candidate.total for candidate in found)
         if any(candidate.is_loose for candidate in found) and (
@@ -180,9 +184,10 @@ def _refused(method: Method, error: limits.Inapplicable) -> Candidate:
     return Candidate(Estimate(method, None, note=error.reason), error=error)
 
 
-def _compressed(request: Request, ways: Ways) -> tuple[list[Candidate], Sparsity | None]:
+def _compressed(
+    request: Request, linear: LinearMap, finish: Finish
+) -> tuple[list[Candidate], Sparsity | None]:
     """Plain and coloured products. A dense result gets a pattern only if that may save its time."""
-    linear, finish = ways.linearize()
     examples = linear.by_examples
     size, passes = (examples.size, examples.passes) if examples else (linear.size, linear.columns)
     entries, args = linear.rows * linear.columns, request.args

@@ -1,6 +1,5 @@
 """Each order of a derivative is the Jacobian of the blocks of the order before."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -13,13 +12,11 @@ from prim.sparse import costs, results, while_loops
 from prim.sparse.assembly import preparation
 from prim.sparse.assembly import terms as assembled
 from prim.sparse.blocks import WIDEST, Blocks, Input, Terms, merged
-from prim.sparse.choice import Choice, Request, Ways, choose
+from prim.sparse.choice import Choice, Finish, Request, Ways, choose
 from prim.sparse.compressed import LinearMap
 from prim.sparse.indices import Index, is_static, take
 from prim.sparse.lowering import inlining
 from prim.sparse.per_example import share_their_inputs
-
-Finish = Callable[[Terms], Terms]
 
 
 def derivative(request: Request) -> tuple[Terms, list[Choice]]:

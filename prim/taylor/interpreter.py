@@ -295,6 +295,7 @@ class _Scope:
             along = [c if c is None else cleared(c) for c in along]
             top = None if top is None else jnp.where(used.any(0), top, 0)
         along = [space.pruned(c, where) for c in along]
+        along[0] = space.shared(along[0])
         if space.collapsed:
             along, top = along[:-1], add_all([space.total(along[-1], where), top])
         return jet_or_array(value, along, top, where)

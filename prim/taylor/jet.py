@@ -66,8 +66,8 @@ class Space:
 
     Attributes:
         weights: of each direction in that sum; None means 1.
-        mirrored: whether the last two directions stand for a + b and a - b, and hold the even and
-            the odd part of their coefficients.
+        mirrored: whether the directions are a, a + b and a - b, and the last two are held as the
+            even and the odd part of their coefficients.
         is_inner: whether the coefficients will be expanded again, in other variables.
     """
 
@@ -137,6 +137,10 @@ class Space:
         if slots is None or not isinstance(coefficient, Bundle):
             return coefficient
         return Bundle.of(masked(coefficient.parts, [(s < len(slots)).any() for s in slots]))
+
+    def shared(self, first: Value) -> Value:
+        """The first coefficient of the mirrored pair's even part is the axis's own."""
+        return Bundle.of(first.parts[k] for k in (0, 0, 2)) if self.mirrored and first else first
 
     def rows(self, coefficient: Value) -> Value:
         if self.count is None:

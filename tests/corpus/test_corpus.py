@@ -31,9 +31,7 @@ def test_each_public_function_is_called_or_is_skipped_by_name(x64):
 def test_bounds_hold_what_jax_computes(name, x64):
     function, arrays = public_api.call_of(name)
     jaxpr = walker.inline(jax.make_jaxpr(lambda *xs: function(*xs))(*arrays))
-    floats = [
-        v for eqn in jaxpr.eqns for v in eqn.outvars if str(v.aval).startswith("float64")
-    ]
+    floats = [v for eqn in jaxpr.eqns for v in eqn.outvars if str(v.aval).startswith("float64")]
     run = jaxpr_as_fun(compat.build_jaxpr(jaxpr, outvars=floats))
     bounds, wide = (
         Bounds(jaxpr),
