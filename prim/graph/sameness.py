@@ -111,5 +111,6 @@ def _is_equal(a: Value, b: Value) -> bool:
 
 
 def _meet(a: Value, b: Value) -> bool:
-    """Whether some entries may be equal. The two are not broadcast against each other."""
-    return bool(np.any(a == b) if np.shape(a) == np.shape(b) else np.isin(a, b).any())
+    """Whether some entries may be equal. No array larger than both is made."""
+    is_cheap = np.broadcast_shapes(np.shape(a), np.shape(b)) in (np.shape(a), np.shape(b))
+    return bool(np.any(a == b) if is_cheap else np.isin(a, b).any())

@@ -21,6 +21,7 @@ Finish = Callable[[Terms], Terms]
 METHODS: tuple[Method, ...] = ("products", "coloring", "assembly")
 
 _QUICK = 4  # seconds. An assembly that takes no more is analysed before the pattern.
+_MARGIN = 1.5  # how many times quicker an assembly must be able to be, to be worth its analysis
 _SLACK = 1.5  # how many times more entries a quicker method may store, if it lacks their pattern
 
 
@@ -163,20 +164,21 @@ def _all_methods(request: Request, ways: Ways) -> list[Candidate]:
             linear, min(passes, ways.passes), assembly.estimate.entries or 0
         )
         rival = min(plain.total, colored.total + costs.of_pattern(linear))
-        if assembly.total < rival and not assembly.is_loose:
+        if assembly.terms and assembly.total < rival and not assembly.is_loose:
             bounds = Estimate("products", plain), Estimate("coloring", colored)
             return [*map(Candidate, bounds), assembly]
     linear_map, finish = ways.linearize()
     found, sparsity = _compressed(request, linear_map, finish)
     ways = replace(ways, linear=linear_map.size)
-    if assembly is None or (assembly.error and not any(c.terms for c in found)):
+    is_open = assembly is None or not (assembly.terms or assembly.error)
+    if is_open or not any(c and c.terms for c in (*found, assembly)):
         best = min(candidate.total for candidate in found)
         if any(candidate.is_loose for candidate in found) and (
             request.is_sparse or request.is_inner
         ):
             assembly = _assembly(request, ways, best, must_be_quicker=False)
         elif sparsity:
-            assembly = _assembly(request, ways, best, numbers=sparsity.pattern.nonzeros)
+            assembly = _assembly(request, ways, best, sparsity.pattern.nonzeros)
     return [*found, assembly or Candidate(Estimate("assembly", least))]
 
 
@@ -232,7 +234,7 @@ def _assembly(
     It will make at least so many `numbers`.
     """
     least = costs.of_assembly(ways.linear, 0, numbers)
-    if must_be_quicker and least.total >= rival:
+    if must_be_quicker and _MARGIN * least.total >= rival:
         return Candidate(Estimate("assembly", least))
     dense = request.results * request.inputs**request.order
     is_held = not request.is_sparse and not request.is_inner and rival < np.inf
@@ -243,7 +245,7 @@ def _assembly(
             jaxpr = ways.prepare()
             equations = costs.active_equations(jaxpr, request.active)
             least = costs.of_assembly(ways.linear, equations, numbers)
-            if must_be_quicker and least.total >= rival:
+            if must_be_quicker and _MARGIN * least.total >= rival:
                 return Candidate(Estimate("assembly", least))
             terms = ways.assemble(jaxpr)
     except limits.Inapplicable as error:

@@ -56,8 +56,16 @@ def size_of(jaxpr: Jaxpr) -> Size:
 
 
 def active_equations(jaxpr: Jaxpr, active: Mask) -> int:
+    """A convolution counts as its slices."""
     varying = active_variables(jaxpr, active)
-    return sum(not varying.isdisjoint(eqn.outvars) for eqn in jaxpr.eqns)
+    return sum(_slices(eqn) for eqn in jaxpr.eqns if not varying.isdisjoint(eqn.outvars))
+
+
+def _slices(eqn: Eqn) -> int:
+    if eqn.primitive is not lax.conv_general_dilated_p:
+        return 1
+    _, _, *window = eqn.params["dimension_numbers"][1]
+    return 3 * math.prod(eqn.invars[1].aval.shape[axis] for axis in window)
 
 
 def _terms(eqn: Eqn) -> int:

@@ -22,7 +22,7 @@ from prim.graph.index_maps import as_its_transpose, with_mode
 from prim.graph.traits import Form
 from prim.graph.types import Eqn, Flat, Jaxpr, Mask, Value, Values
 from prim.graph.values import add_all, compact, merge, present, selected, spread
-from prim.sparse import limits
+from prim.sparse import costs, limits
 from prim.sparse.pattern.propagation import Pattern
 
 _SMALL = 16  # columns of a solve, past which its matrix may have components worth finding
@@ -144,6 +144,9 @@ def by_matrices(
     limits.spend(
         count, max(var.aval.size for var in (*eqn.outvars, *linear.invars[len(fixed) :])), False
     )
+    size = costs.size_of(linear)
+    if costs.numbers_in(costs.of_products(size, count).to_run) > limits.current().total:
+        raise limits.TooFull(count * size.numbers)
     pattern = Pattern(count)
     limits.current().is_loose |= count > _SMALL and eqn.primitive is lax.linear_solve_p
     found = pattern.of(linear, [*[None] * len(fixed), *(columns for _, columns in operands)])

@@ -15,7 +15,7 @@ from prim.core.series import scaled
 from prim.graph import autodiff, bodies, fingerprint, jaxprs, tracing, walker
 from prim.graph.batch_axes import has_own_rule
 from prim.graph.calls import call_of
-from prim.graph.dataflow import active_variables, is_inexact
+from prim.graph.dataflow import active_variables, among
 from prim.graph.traits import Form
 from prim.graph.types import Eqn, Jaxpr, Mask, Value, Values
 from prim.graph.values import present, selected, spread
@@ -31,22 +31,27 @@ def has_plain_primal(jaxpr: Jaxpr, active: Mask, order: int) -> bool:
     """Whether so many derivatives meet a user's rule that does not call its function for it."""
     varying = active_variables(jaxpr, active)
     return order > 0 and any(
-        _has_plain_primal(eqn, order) for eqn in jaxpr.eqns if not varying.isdisjoint(eqn.outvars)
+        _has_plain_primal(eqn, among(eqn.invars, varying), order)
+        for eqn in jaxpr.eqns
+        if not varying.isdisjoint(eqn.outvars)
     )
 
 
-def _has_plain_primal(eqn: Eqn, order: int) -> bool:
+def _has_plain_primal(eqn: Eqn, active: Mask, order: int) -> bool:
     inside = lambda body, order: has_plain_primal(body, (True,) * len(body.invars), order)
     if not _is_users(eqn):
         is_opened = bodies.form_of(eqn) in bodies.CONTROL or bodies.is_plain(eqn)
         is_opened &= not getattr(call_of(eqn), "is_ours", False)
         return is_opened and any(inside(body, order) for body in bodies.bodies_of(eqn))
+    closed_over = eqn.params.get("num_consts", 0)  # a rule has no derivative in those
+    live = tuple(is_active and i >= closed_over for i, is_active in enumerate(active))
     try:
-        rule = _rule(eqn)
+        rule = _rule(eqn, live)
         primal = jaxprs.dce(rule, tuple(i < len(eqn.outvars) for i in range(len(rule.outvars))))
-        if _calls_itself(eqn, primal, rule):
+        if _calls_itself(eqn, live, primal, rule):
             return inside(rule, order - 1)
-        jax.eval_shape(_jvp(primal, tuple(map(is_inexact, rule.in_avals))), *_operands(rule))
+        moved = live + (True,) * sum(live)
+        jax.eval_shape(_jvp(primal, moved), *rule.in_avals, *selected(rule.in_avals, moved))
     except Exception:  # a rule may raise anything. Then JAX has no second derivative to agree with.
         return False
     return True
@@ -57,13 +62,9 @@ def _is_users(eqn: Eqn) -> bool:
     return is_custom and has_own_rule(eqn) and not bodies.is_plain(eqn)
 
 
-def _operands(jaxpr: Jaxpr) -> Values:
-    return [*jaxpr.in_avals, *(aval for aval in jaxpr.in_avals if is_inexact(aval))]
-
-
-def _rule(eqn: Eqn) -> Jaxpr:
-    """(the operands, the floats' tangents) -> (the results, their tangents)."""
-    live, avals = autodiff.differentiable(eqn), [atom.aval for atom in eqn.invars]
+def _rule(eqn: Eqn, live: Mask) -> Jaxpr:
+    """(the operands, the live ones' tangents) -> (the results, their tangents)."""
+    avals = [atom.aval for atom in eqn.invars]
 
     def rule(*args: Value) -> Values:
         outs, tangents = _push(eqn, list(args[: len(live)]), spread(args[len(live) :], live))
@@ -72,14 +73,14 @@ def _rule(eqn: Eqn) -> Jaxpr:
     return tracing.trace(rule, avals + selected(avals, live)).jaxpr
 
 
-def _calls_itself(eqn: Eqn, primal: Jaxpr, rule: Jaxpr) -> bool:
+def _calls_itself(eqn: Eqn, live: Mask, primal: Jaxpr, rule: Jaxpr) -> bool:
     def key(jaxpr: Jaxpr) -> Hashable:
         return fingerprint.of_jaxpr(jaxprs.without_tracers(jaxpr)[0], rules=False)
 
     if len(primal.eqns) != 1 or not _is_users(call := primal.eqns[0]):
         return False
     is_same = (call.invars, call.outvars) == (primal.invars[: len(eqn.invars)], primal.outvars)
-    return is_same and key(_rule(call)) == key(rule)
+    return is_same and key(_rule(call, live)) == key(rule)
 
 
 def _push(eqn: Eqn, xs: Values, tangents: Values) -> tuple[Values, Values]:

@@ -124,8 +124,10 @@ def batch_mean(f, x, rng):
     units = x.max()
     tiled = lambda x: prim.batch_mean(one(x), (scales, labels), tile=2)
     plain = lambda x: jax.vmap(one(x))((scales, labels)).mean()
-    expected = lambda x, modes: modes[0](plain)(x)
-    yield (jax.grad if rng.random() < 0.5 else prim.jacobian)(tiled), expected
+    if rng.random() < 0.5:
+        yield jax.grad(tiled), lambda x, _: jax.grad(plain)(x)
+    else:
+        yield prim.jacobian(tiled), lambda x, modes: modes[0](plain)(x)
 
 
 def _by(number):

@@ -97,3 +97,14 @@ def test_an_index_out_of_range_passes_no_gradient(size):
     f, x = lambda x: (x[jnp.array([0, 5])] ** 3).sum(), X[:size]
     np.testing.assert_allclose(dense(prim.hessian, f, x), np.diag(6 * x * (np.arange(size) == 0)))
     np.testing.assert_allclose(prim.laplacian(f)(x), 6 * x[0])
+
+
+@pytest.mark.parametrize("method", ["auto", "products", "coloring"])
+def test_a_rule_that_multiplies_its_tangents(method):
+    f = jax.custom_jvp(lambda x: 2 * x)
+    f.defjvp(lambda xs, ts: (f(*xs), ts[0] / (0 * ts[0] + 0.5)))
+    x = np.ones(300, np.float32)
+    found = prim.jacobian(f, sparse=True, method=method)(x)
+    np.testing.assert_array_equal(found.todense(), 2 * np.eye(300))
+    with pytest.raises(ValueError, match="not linear in its tangents"):
+        prim.jacobian(f, method="assembly")(x)

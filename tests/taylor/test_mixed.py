@@ -88,6 +88,19 @@ def test_a_custom_rule_is_used_as_often_as_nested_grad_uses_it(kind, calls_itsel
     np.testing.assert_allclose(uncompiled(prim.laplacian(f))(x), expected, 1e-5)
 
 
+@pytest.mark.parametrize("kind", [jax.custom_jvp, jax.custom_vjp])
+def test_a_custom_rule_that_closes_over_an_array(kind):
+    weights = np.float32([1, 2, 3])
+    cube = lambda x: weights * x**3
+    g = kind(cube)
+    if kind is jax.custom_jvp:
+        g.defjvp(lambda xs, ts: (cube(*xs), ts[0]))
+    else:
+        g.defvjp(lambda x: (cube(x), None), lambda _, y: (y,))
+    found = prim.laplacian(lambda x: (g(x) ** 2).sum())(np.ones(3, np.float32))
+    np.testing.assert_allclose(found, 6 * weights.sum(), 1e-6)
+
+
 def test_a_small_factor_of_a_large_coefficient():
     f, x = lambda x: (1e-25 * jnp.sin(1e20 * x)).sum(), np.float32([1e-20, 2e-20])
     np.testing.assert_allclose(prim.laplacian(f)(x), -1e15 * (np.sin(1) + np.sin(2)), 1e-5)

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from prim.graph import compat, walker
+from prim.graph.axes import factors_of
 from prim.graph.bodies import bodies_of, form_of, is_plain, once_for_each_body
 from prim.graph.bounds import Bounds
 from prim.graph.calls import call_of
@@ -218,6 +219,11 @@ class Constancy:
         if row.calculus is Calculus.BILINEAR and row.layout is not Layout.ENTRYWISE:
             # Nothing finite comes of an infinity in a matrix product.
             xs = [x & Held.FINITE for x in xs]
+        if primitive is lax.dot_general_p and not all(xs):  # then only a whole row of zeros counts
+            i = int(not xs[0])
+            known = self.constants.narrow(eqn.invars[i], if_cheap=True)
+            if np.ndim(known) and np.any(known, factors_of(eqn)[i].contracted).all():
+                return Held.NONE
         if primitive in (lax.sub_p, lax.neg_p):
             xs = [*xs[:-1], _negated(xs[-1])]
         if not all(xs) and not _union(xs) & absorbs(eqn):

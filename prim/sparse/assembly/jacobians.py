@@ -39,6 +39,13 @@ def has_block_rule(eqn: Eqn) -> bool:
     return by_entries or eqn.primitive in others
 
 
+def _is_linear(eqn: Eqn, live: Sequence[bool]) -> bool:
+    calculus = primitive_traits(eqn).calculus
+    return not (
+        all(live) if calculus is Calculus.BILINEAR else eqn.primitive is lax.div_p and live[1]
+    )
+
+
 class Linear:
     """One run. Each value is computed when first asked for.
 
@@ -68,6 +75,8 @@ class Linear:
         with limits.blaming(eqn, next((p.summed_at for _, p in given if p.summed_at), None)):
             if self._hook and (results := self._hook(eqn, xs)) is not None:
                 return results
+            if not _is_linear(eqn, [isinstance(x, Jacobian) for x in xs]):
+                raise limits.Inapplicable("a rule is not linear in its tangents")
             if eqn.primitive not in _SUMS:
                 given = [(i, replace(term, is_sum=False)) for i, term in given]
             return [
