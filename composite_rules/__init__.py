@@ -31,6 +31,7 @@ from composite_rules import (
     shape,
     slicing,
     sorting,
+    sparse_linalg,
     special,
     spectral,
     triangular,

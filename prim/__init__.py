@@ -7,6 +7,7 @@ from prim.checking.report import Report
 from prim.core.errors import RuleError
 from prim.core.op import Op, op, registry
 from prim.core.op import our_ops as _our_ops
+from prim.factorization.factor import Factor, factorize
 from prim.ops import *
 from prim.ops._bounds import with_bounds_checks
 from prim.program.backward import append_backward, gradients
@@ -16,6 +17,7 @@ from prim.rewriting.spectral_map import spectral_map
 from prim.rewriting.staging import rewrite
 from prim.solvers.nlp import nlp
 from prim.sparse.api import derivative_tensor, hessian, jacobian
+from prim.sparse.matrices import LowRank, to_scipy
 from prim.taylor.mean import batch_mean
 from prim.taylor.operators import (
     biharmonic,
@@ -35,6 +37,7 @@ __all__ = [
     *"decompose derivative derivatives_up_to explain gradients laplacian make_program op".split(),
     *"partials registry rewrite spectral_map value_grad_laplacian with_bounds_checks".split(),
     *"derivative_tensor divergence hessian hessian_diagonal jacobian jet nlp".split(),
+    *"Factor LowRank factorize to_scipy".split(),
 ]
 
 __version__ = "0.1.0"

@@ -197,8 +197,12 @@ def assert_closed_and_lowers(name, sample):
         trial = trial_of(name, sample)
         staged, args = trial.staged, [list(map(canonical, trial.point))] * 2
     with jax.numpy_rank_promotion("raise"):
-        assert set(primitives(jax.make_jaxpr(staged)(*args))) <= BASE_PRIMITIVES
-        assert jax.export.export(staged, platforms=("cuda", "tpu"))(*args).mlir_module_serialized
+        used = set(primitives(jax.make_jaxpr(staged)(*args)))
+        assert used <= BASE_PRIMITIVES
+        if "prim_host" not in used:  # a callback is lowered only beside its device
+            assert jax.export.export(staged, platforms=("cuda", "tpu"))(
+                *args
+            ).mlir_module_serialized
 
 
 def assert_keeps_its_dtype(name, dtype):

@@ -9,10 +9,11 @@ ROOT = Path(__file__).parents[1]
 # Each package imports only from those on earlier lines.
 LAYERS = [
     ["prim.graph"],
-    ["prim.core"],
+    ["prim.core", "prim.host"],
     ["prim.ops"],
     ["composite_rules", "prim.rewriting", "prim.program"],
     ["prim.taylor", "prim.sparse"],
+    ["prim.factorization"],
     ["prim.solvers", "prim.checking"],
     ["prim.cli"],
 ]
@@ -54,7 +55,7 @@ def test_no_circle():
 
 
 SPARSE = """limits costs indices blocks tiling lowering pattern linear_maps coloring per_example
-compressed while_loops assembly choice results orders rows plan api""".split()
+compressed while_loops assembly choice results orders rows plan matrices low_rank api""".split()
 
 
 def test_sparse_reads_from_top_to_bottom():

@@ -53,6 +53,12 @@ def _users_site(*key: Any) -> Site:
 
 def call(op: Definition, arguments: Sequence[Any]) -> Any:
     """The op on a value for each of its parameters, as a user gives them."""
+    for name, value in zip(op.signature.names, arguments) if op.is_ours else ():
+        if hasattr(type(value), "todense"):
+            raise TypeError(
+                f"{op.name}: {name} is a sparse {type(value).__name__}, but the op takes dense "
+                "arrays. Use prim.factorize for its solves and its determinant, or call .todense()."
+            )
     return op.front(partial(run, op), *arguments) if op.front else run(op, *arguments)
 
 

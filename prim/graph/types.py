@@ -16,6 +16,7 @@ Aval: TypeAlias = Any  # a jax.core.ShapedArray: a shape, a dtype and a sharding
 # What an atom holds in one run: an array, a number, or an interpreter's own value, such as a jet.
 Value: TypeAlias = Any
 Values = list[Value]  # with None for one that is absent or known to be zero
+PyTree: TypeAlias = Any  # of the user's own types
 Mask = tuple[bool, ...]  # a choice among operands or results
 Shape = tuple[int, ...]
 

@@ -27,6 +27,7 @@ from prim.ops.segments import *
 from prim.ops.shape import *
 from prim.ops.slicing import *
 from prim.ops.sorting import *
+from prim.ops.sparse_linalg import *
 from prim.ops.special import *
 from prim.ops.spectral import *
 from prim.ops.triangular import *

@@ -42,7 +42,7 @@ BASE_PRIMITIVES = frozenset(
         # windows
         "conv_general_dilated reduce_window_sum reduce_window_max optimization_barrier "
         # factorizations and solves
-        "lu cholesky triangular_solve eigh svd qr geqrf householder_product "
+        "lu cholesky triangular_solve eigh svd qr geqrf householder_product prim_host "
         "cond scan while platform_index "
         # dropout's random bits, and how JAX wraps its own functions
         "random_wrap random_bits shift_right_logical shift_right_arithmetic bitcast_convert_type "

@@ -14,10 +14,11 @@ from prim.core.errors import describe
 from prim.graph import jaxprs, tracing
 from prim.graph.caching import run_compiled
 from prim.graph.compat import Settings
-from prim.graph.types import Jaxpr, Mask, Values
+from prim.graph.types import Array, Jaxpr, Mask, Values
 from prim.rewriting.transform import rewritten
-from prim.sparse import limits, tiling
+from prim.sparse import limits, low_rank, tiling
 from prim.sparse.choice import METHODS, Method, Request
+from prim.sparse.matrices import LowRank, Sides, Structure, is_block
 from prim.sparse.plan import Plan, analysed, execute
 from prim.sparse.rows import Rows, as_rows, in_range
 
@@ -34,20 +35,22 @@ def jacobian(
     has_aux: bool = False,
     rows: Rows | None = None,
     method: Method | Literal["auto"] = "auto",
+    low_rank: bool = False,
 ) -> "Derivative":
     """The Jacobian of f, with the arguments and the structure of `jax.jacobian`'s.
 
     With `sparse`, each array is a `jax.experimental.sparse.BCOO` of the same shape. Its pattern is
     read from f's code, and holds at every point. With `rows`, the result is the whole one indexed
     by `[rows]`, and only that is computed. `method` forces "products", "coloring" or "assembly",
-    and the returned function's `plan(x)` shows which one is chosen.
+    and the returned function's `plan(x)` shows which one is chosen. With `low_rank`, sums
+    over many inputs are kept apart, and the result is a `LowRank`.
 
     >>> import jax.numpy as jnp, prim
     >>> found = prim.jacobian(lambda x: x[1:] * x[:-1], sparse=True)(jnp.arange(1000.0))
     >>> found.shape, found.nse
     ((999, 1000), 1998)
     """
-    return Derivative("jacobian", f, 1, argnums, sparse, has_aux, rows, method)
+    return Derivative("jacobian", f, 1, argnums, sparse, has_aux, rows, method, low_rank)
 
 
 def hessian(
@@ -58,12 +61,13 @@ def hessian(
     has_aux: bool = False,
     rows: Rows | None = None,
     method: Method | Literal["auto"] = "auto",
+    low_rank: bool = False,
 ) -> "Derivative":
     """The Hessian of f, with the arguments and the structure of `jax.hessian`'s.
 
     With `sparse`, each array is a `jax.experimental.sparse.BCOO` of the same shape. With `rows`,
-    the result is the whole one indexed by `[rows]`, and only that is computed. `method` and
-    `plan` are as for `jacobian`.
+    the result is the whole one indexed by `[rows]`, and only that is computed. `method`,
+    `plan` and `low_rank` are as for `jacobian`.
 
     >>> import jax.numpy as jnp, prim
     >>> chain = lambda x: jnp.sum((x[1:] - x[:-1]) ** 2)
@@ -72,7 +76,7 @@ def hessian(
      [-2.  4. -2.]
      [ 0. -2.  2.]]
     """
-    return Derivative("hessian", f, 2, argnums, sparse, has_aux, rows, method)
+    return Derivative("hessian", f, 2, argnums, sparse, has_aux, rows, method, low_rank)
 
 
 def derivative_tensor(
@@ -113,6 +117,7 @@ class Derivative:
         has_aux: bool,
         rows: Rows | None = None,
         method: Method | Literal["auto"] = "auto",
+        low_rank: bool = False,
         is_fixed: bool = False,
     ) -> None:
         require_function(name, f, argnums)
@@ -120,6 +125,12 @@ class Derivative:
             raise ValueError(
                 f'{name}: method is {method!r}. Give "auto", "products", "coloring" or "assembly".'
             )
+        if low_rank and (not sparse or rows is not None):
+            raise ValueError(
+                f"{name}: low_rank is set, with sparse={sparse} and rows={describe(rows)}. It "
+                "splits a whole sparse matrix, so pass sparse=True and no rows."
+            )
+        self._low_rank, self._method = bool(low_rank), method
         self._name, self._order, self._sparse, self._has_aux = name, order, bool(sparse), has_aux
         self._options = method, self._sparse, False, is_fixed
         self._point = partial(Point, name, f, argnums, has_aux)
@@ -143,13 +154,16 @@ class Derivative:
         >>> plan.entries, plan.pattern.shape
         (1000, (1000, 1000))
         """
-        plans = []
+        plans: list[Plan] = []
 
         def analyse(*args: Any, **kwargs: Any) -> None:
             point, rows = self._checked(args, kwargs)
-            plans.append(
-                self._plan(rows, *_without_aux(jaxprs.without_tracers(point.jaxpr)[0], point))
-            )
+            jaxpr, closed_over = jaxprs.without_tracers(point.jaxpr)
+            f, active = _without_aux(jaxpr, point)
+            if self._low_rank:
+                self._split(f, closed_over + point.operands, active, plans)
+            else:
+                plans.append(self._plan(rows, f, active))
 
         is_traced = lambda leaf: tracing.is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
         tracing.stage(partial(tiling.with_automatic_axes, analyse), args, kwargs, is_traced)
@@ -163,6 +177,11 @@ class Derivative:
                     f"{name}: {what} holds {describe(wrong[0])}. Give real floats: take a complex "
                     "number as its two parts, and return integers with has_aux=True."
                 )
+        if self._low_rank and self._order == 2 and [y.size for y in point.outs] != [1]:
+            raise ValueError(
+                f"{name}: low_rank is set, but f's result is {describe(point.outs)}. The Hessian "
+                "is a matrix only for a scalar."
+            )
         rows = None if self._rows is None else in_range(name, self._rows, point.outs, point.leaves)
         if not self._sparse:
             _require_room(name, point, self._order, rows)
@@ -172,6 +191,19 @@ class Derivative:
         request = Request(rewritten(jaxpr), [], active, self._order, *self._options)
         with Settings.current().lenient().entered():
             return analysed(self._name, request, rows)
+
+    def _split(
+        self, f: Jaxpr, args: Values, active: Mask, plans: list[Plan] | None = None
+    ) -> tuple[Values, Array, Array]:
+        """The sparse part's blocks, and the two factors. Its plan goes to `plans`, if given."""
+
+        def derive(g: Function, order: int, sparse: bool) -> Function:
+            method = self._method if sparse else "auto"
+            found = Derivative(self._name, g, order, 0, sparse, False, None, method)
+            return found if plans is None or not sparse else lambda x: plans.append(found.plan(x))
+
+        blocks, left, right = low_rank.split(f, args, active, self._order, derive)
+        return jax.tree.leaves(blocks, is_block), left, right
 
     def _result(self, /, *args: Any, **kwargs: Any) -> Any:
         point, rows = self._checked(args, kwargs)
@@ -187,15 +219,21 @@ class Derivative:
                 _without_aux(jaxpr, point),
             )
             with Settings.current().lenient().entered():
+                if self._low_rank:
+                    return self._split(f, args, active), aux
                 return units.in_range(derive, f, args, active, self._order), aux
 
         key = self._name, self._order, self._options, count, results, rows is None or rows.tobytes()
-        found, aux = run_compiled(key, compute, point.jaxpr, point.operands)
-        leaves = iter(found)
+        found, aux = run_compiled((key, self._low_rank), compute, point.jaxpr, point.operands)
+        leaves = iter(found[0] if self._low_rank else found)
         nested: Callable[[int], Any] = lambda depth: (
             next(leaves) if not depth else point.like_point(nested(depth - 1) for _ in range(count))
         )
         result = point.like_out(nested(self._order) for _ in range(results))
+        if self._low_rank:
+            columns = Structure.of(point.like_point(point.leaves))
+            others = columns if self._order == 2 else Structure.of(point.like_out(point.outs))
+            result = LowRank(result, *found[1:], Sides(others, columns))
         return (result, point.aux(aux)) if self._has_aux else result
 
 

@@ -175,5 +175,5 @@ def _refusal(name: str, request: Request, error: NoMethod | limits.TooFull) -> E
     return MemoryError(
         f"{name}: the result is not sparse enough to fit: {errors[0].reason}, and the limit is "
         f"{limits.LARGEST:,} numbers with their indices.{others} Ask for some of its rows with "
-        "rows=, or take that term out of f and multiply by it with jax.jvp."
+        "rows=, or keep sums over all the inputs apart with low_rank=True."
     )

@@ -1,0 +1,1 @@
+"""From a sparse matrix to its solves, its determinant and its selected inverse."""
