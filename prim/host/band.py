@@ -3,12 +3,11 @@
 from functools import cached_property
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 from scipy import sparse
 from scipy.linalg.lapack import dpbtrf, dpbtrs, dtbtrs
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
-from prim.host.panels import WIDTH, Panels
+from prim.host.panels import Panels
 from prim.host.pattern import Pattern, inverted
 
 _LARGEST = 2**29  # numbers
@@ -66,14 +65,14 @@ class BandFactors:
         return np.concatenate([half, half[band.pattern.size :]])
 
     def _block(self, k: int) -> np.ndarray:
-        start, end = self._band.panels.starts[k : k + 2]
+        """Rows that are read one number too short turn the band's columns into a dense block."""
+        (start, end), rows = self._band.panels.starts[k : k + 2], self._band.panels.rows[k]
         width, count = self._band.width, end - start
-        padded = np.zeros((count, width + WIDTH))
+        padded = np.zeros((count, width + count))
         padded[:, :width] = self._columns[start:end]
-        steps = padded.itemsize, padded.strides[0] - padded.itemsize
-        return as_strided(padded, (width + count - 1, count), steps)[
-            self._band.panels.rows[k] - start
-        ]
+        dense = padded.ravel()[:-count].reshape(count, -1)
+        is_whole = rows[-1] - start < len(rows)
+        return (dense[:, : len(rows)] if is_whole else dense.take(rows - start, 1)).T
 
     def _by_entries(self) -> np.ndarray:
         """Takahashi's equations for the band of the inverse are a triangular band themselves."""

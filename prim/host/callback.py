@@ -28,6 +28,10 @@ def on_host(f: Function, shape: Shape, dtype: np.dtype, *xs: Array, vector: int 
 
 def _fill(out: np.ndarray, xs: Sequence[np.ndarray], f: Function, vector: int, batch: int) -> None:
     """Each array has `batch` leading axes, of size 1 where the examples share it."""
+    if not batch:
+        args = (x[..., None] if i == vector else x for i, x in enumerate(xs))
+        out[...] = np.reshape(f(*args), out.shape)
+        return
     others = [x for i, x in enumerate(xs) if i != vector]
     looped = np.broadcast_shapes(*(x.shape[:batch] for x in others))
     for example in np.ndindex(looped):

@@ -55,8 +55,8 @@ def _analysis(indices: np.ndarray, size: int) -> Analysis:
 
 
 def _matrix(data: np.ndarray, indices: np.ndarray, size: int, positive_definite: bool) -> Matrix:
-    analysis, precision = _analysis(indices, size), float(np.finfo(data.dtype).eps)
-    make = lambda: Matrix(analysis, data, positive_definite, precision)
+    analysis = _analysis(indices, size)
+    make = lambda: Matrix(analysis, data, positive_definite, float(np.finfo(data.dtype).eps))
     return _matrices.get((analysis, positive_definite), data, make)
 
 

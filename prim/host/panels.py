@@ -13,12 +13,14 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg.blas import dgemm
 from scipy.linalg.lapack import dtrtri
 from scipy.sparse.csgraph import minimum_spanning_tree
 
 from prim.host.pattern import Pattern, inverted
 
-WIDTH = 48  # columns. Narrower panels cost more calls, and wider ones multiply more zeros.
+# Columns of a panel. Narrow ones cost more calls and copies, and wide ones multiply more zeros.
+_NARROWEST, _OF_A_BAND, _WIDEST = 28, 40, 96
 
 Blocks = Callable[[int], np.ndarray]  # a factor on the rows J and R and the columns J of a panel
 
@@ -52,7 +54,8 @@ def _starts(parents: list[int], sizes: list[int]) -> list[int]:
     ends, panel_of = [len(parents)], [0] * len(parents) + [-1]
     for k in range(len(parents))[::-1]:
         own, above = len(ends) - 1, panel_of[parents[ends[-1] - 1]]
-        fits = ends[-1] - 1 - k + (sizes[k] if sizes[k] <= WIDTH else 1) <= WIDTH
+        width = min(max(_NARROWEST, sizes[k] ** 0.5), _WIDEST)  # a large subtree has a tall front
+        fits = ends[-1] - 1 - k + (sizes[k] if sizes[k] <= width else 1) <= width
         if not fits or panel_of[parents[k]] not in (own, above):
             ends.append(k + 1)
         panel_of[k] = len(ends) - 1
@@ -73,7 +76,7 @@ class Panels:
         self._pattern, self.places, size = pattern, inverted(order), pattern.size
         off = slice(size, pattern.half)
         edges = lambda: np.sort(self.places[np.array([pattern.rows[off], pattern.columns[off]])], 0)
-        self.starts = [*range(0, size, WIDTH), size]
+        self.starts = [*range(0, size, _OF_A_BAND), size]
         if not in_order:
             places, sizes = _postorder(parents := _elimination_tree(*edges(), size))
             self.places, old = places[self.places], inverted(places)
@@ -147,19 +150,26 @@ class Panels:
             k, front = pending.pop()
             at, s = self._in_parent[k], self._widths[k]
             known = front[at, at] if isinstance(at, slice) else front.take(at, 0).take(at, 1)
-            left, g = _divided(lower(k))
-            right, h = _divided(upper(k)) if upper else (left, g)
-            front = np.empty((len(self.rows[k]),) * 2)
-            front[s:, s:] = known
-            np.matmul(known, g, out=front[s:, :s])
-            front[:s, s:] = h.T @ known if upper else front[s:, :s].T
-            np.add(right.T @ left, h.T @ front[s:, :s], out=front[:s, :s])
+            left = _divided(lower(k))
+            right, front = _divided(upper(k)) if upper else left, np.empty((len(left),) * 2)
+            front[:s, :s], front[s:, :s], front[s:, s:] = left[:s], 0, known
+            front[s:, :s] = _product(front[s:], left)
+            front[:s, s:] = _product(right[s:].T, known) if upper else front[s:, :s].T
+            front[:s, :s] = _product(right.T, front[:, :s])
             found[k] = front.take(found[k])
             pending += [(child, front) for child in self._children[k][::-1]]
         return np.concatenate(found)[order]
 
 
-def _divided(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The inverse of a panel's triangle, and G."""
+def _divided(block: np.ndarray) -> np.ndarray:
+    """The inverse of a panel's triangle, and G below it."""
     inverse = dtrtri(block[: block.shape[1]].T)[0].T
-    return inverse, block[block.shape[1] :] @ -inverse
+    found = _product(block, inverse, -1)
+    found[: len(inverse)] = inverse
+    return found
+
+
+def _product(a: np.ndarray, b: np.ndarray, factor: float = 1) -> np.ndarray:
+    """By SciPy's BLAS. NumPy has another, whose threads would wait on this one's."""
+    is_turned = a.flags.f_contiguous
+    return dgemm(factor, b.T, a if is_turned else a.T, trans_b=is_turned).T

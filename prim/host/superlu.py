@@ -40,8 +40,8 @@ class SuperLU:
         slots = self._slots
         data = values[slots.data] * scales[self.order][slots.indices]
         matrix, held = sparse.csc_array((data, slots.indices, slots.indptr), slots.shape), list()
-        options = dict(SymmetricMode=True)
-        run = lambda: held.append(linalg.splu(matrix, "NATURAL", self._threshold, options=options))
+        options = dict(relax=4, panel_size=6, options=dict(SymmetricMode=True))
+        run = lambda: held.append(linalg.splu(matrix, "NATURAL", self._threshold, **options))
         try:
             _owner.submit(run).result()
         except RuntimeError as error:

@@ -9,6 +9,7 @@ import harnesses
 import jax
 import numpy as np
 import public_api
+import pytest
 from contexts import CONTEXTS
 from public_api import seeded
 from tools import MODES, TOOLS
@@ -81,7 +82,12 @@ def check(case, compiled=False):
         else:
             pairs = TOOLS[case.tool](f, x, rng)
         counts = np.all if len(calls) > 1 else np.any  # one call's NaN may hide the others
-        agree = [_agrees(*pair, x, TOLERANCES[bits], counts, compiled) for pair in pairs]
+        try:
+            agree = [_agrees(*pair, x, TOLERANCES[bits], counts, compiled) for pair in pairs]
+        except OverflowError:  # JAX traces some calls on integers that it cannot lower
+            with pytest.raises(OverflowError):
+                jax.jit(f).lower(x)
+            agree = []
     if agree and counts(agree):
         return len(calls)
     halves = case.names[: len(calls) // 2], case.names[len(calls) // 2 :]

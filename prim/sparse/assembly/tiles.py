@@ -205,7 +205,7 @@ class _Chains:
         """The runs of `unit` rows that have these numbers."""
         if not (link := self._along(atom, axis)):
             x = jnp.asarray(self._values.read(atom))
-            x = x.reshape(*x.shape[:axis], -1, unit, *x.shape[axis + 1 :])
+            x = x.reshape(*x.shape[:axis], x.shape[axis] // unit, unit, *x.shape[axis + 1 :])
             return lax.collapse(take(x, at, axis), axis, axis + 2)
         if (key := (link.eqn, axis, jaxprs.Same(at), unit)) not in known:
             known[key] = self._results(link, at, unit, known)
