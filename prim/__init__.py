@@ -15,6 +15,8 @@ from prim.program.decomposition import decompose
 from prim.program.program import Program, make_program
 from prim.rewriting.spectral_map import spectral_map
 from prim.rewriting.staging import rewrite
+from prim.solvers.laplace.fit import Fit, laplace_fit
+from prim.solvers.laplace.marginal import Posterior, laplace_marginal
 from prim.solvers.nlp import nlp
 from prim.sparse.api import derivative_tensor, hessian, jacobian
 from prim.sparse.matrices import LowRank, to_scipy
@@ -37,7 +39,7 @@ __all__ = [
     *"decompose derivative derivatives_up_to explain gradients laplacian make_program op".split(),
     *"partials registry rewrite spectral_map value_grad_laplacian with_bounds_checks".split(),
     *"derivative_tensor divergence hessian hessian_diagonal jacobian jet nlp".split(),
-    *"Factor LowRank factorize to_scipy".split(),
+    *"Factor Fit LowRank Posterior factorize laplace_fit laplace_marginal to_scipy".split(),
 ]
 
 __version__ = "0.1.0"

@@ -83,13 +83,25 @@ def run(op: Definition, *arguments: Any) -> Any:
     return templates.fill(out.template, out.arrays) if type(out) is _Packed else out
 
 
-def _bind(op: Definition, given: tuple[Template, ...], arrays: Sequence[Any]) -> Any:
+def run_once(op: Definition, *arguments: Any) -> Any:
+    """For an op with no attributes that was made for this call, so that no trace of it is kept."""
+    arrays: list[Any] = []
+    return _bind(op, tuple(templates.split(value, arrays) for value in arguments), arrays, Site)
+
+
+def _bind(
+    op: Definition,
+    given: tuple[Template, ...],
+    arrays: Sequence[Any],
+    site_of: Callable[..., Site] | None = None,
+) -> Any:
     avals = tuple(map(jax.typeof, arrays))
     if varying := frozenset().union(*map(compat.varying_axes, avals)):
         # In shard_map all operands vary alike, so that all cotangents do.
         arrays = [compat.vary(x, varying) for x in arrays]
         avals = tuple(map(jax.typeof, arrays))
-    site = (_site if op.is_ours else _users_site)(op, given, avals, Settings.current())
+    site_of = site_of or (_site if op.is_ours else _users_site)
+    site = site_of(op, given, avals, Settings.current())
     return templates.fill(site.templates["out"], site.forward(*arrays))
 
 

@@ -1,6 +1,6 @@
 """`prim.factorize`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -35,33 +35,41 @@ def factorize(matrix: PyTree, positive_definite: bool = False) -> "Factor":
             f"factorize: matrix has {sides.rows.size} rows and {sides.columns.size} columns. Give "
             "a square one. For least squares, factorise the Hessian of the squared residuals."
         )
-    sparse = matrix.sparse if isinstance(matrix, LowRank) else matrix
-    data, indices = sides.entries(sparse)
+    data, indices = sides.entries(matrix.sparse if isinstance(matrix, LowRank) else matrix)
     if jnp.iscomplexobj(data):
         raise TypeError(
             f"factorize: matrix is {data.dtype}. Give a real one: write A + iB as [[A, -B], [B, A]]."
         )
-    dtype, size, is_positive = (
-        jnp.result_type(data, float),
-        sides.rows.size,
-        bool(positive_definite),
-    )
-    data, indices, update = wide(data.astype(dtype)), jnp.asarray(indices), None
-    if is_positive and not any(isinstance(x, jax.core.Tracer) for x in (data, indices)):
-        if not hosted("is_symmetric")(np.asarray(data), np.asarray(indices), size):
+    data = data.astype(jnp.result_type(data, float))
+    if positive_definite and not any(isinstance(x, jax.core.Tracer) for x in (data, indices)):
+        if not hosted("is_symmetric")(np.asarray(wide(data)), np.asarray(indices), sides.rows.size):
             raise ValueError(
                 "factorize: positive_definite is set, but matrix is not symmetric. Give both of "
                 "its triangles, or leave positive_definite out."
             )
-    if isinstance(matrix, LowRank) and matrix.left.size:
-        left, right = matrix.left.astype(data.dtype), matrix.right.astype(data.dtype)
-        data, indices, update = woodbury(data, indices, left, right, is_positive)
+    return factor_of(matrix, sides, data, indices, bool(positive_definite))
+
+
+def factor_of(
+    matrix: PyTree, sides: Sides, data: Array, indices: Array, is_positive: bool
+) -> "Factor":
+    """Of a matrix with these flat entries in the place of its sparse ones."""
+    dtype, size, update = data.dtype, sides.rows.size, None
+    data, indices = wide(data), jnp.asarray(indices)
+    if isinstance(matrix, LowRank):
+        left, right, matrix = (
+            matrix.left.astype(data.dtype),
+            matrix.right.astype(data.dtype),
+            matrix.sparse,
+        )
+        if left.size:
+            data, indices, update = woodbury(data, indices, left, right, is_positive)
     logdet = sparse_logdet(data, indices, size, is_positive and update is None)
     ok = jnp.isfinite(logdet + (update.logdet if update else 0))
     if update and is_positive:
         operands = data, indices, update.left, update.right, jnp.zeros(size, data.dtype)
         ok &= jnp.isfinite(_sample(*lax.stop_gradient(operands))).all()
-    return Factor(ok, sparse, data, indices, update, sides, is_positive, dtype)
+    return Factor(ok, matrix, data, indices, update, sides, is_positive, dtype)
 
 
 @jax.custom_jvp
@@ -141,6 +149,15 @@ class Factor:
         found = _sample(self._data, self._indices, left, right, noise)
         return self._sides.columns.shaped(found.astype(self._dtype))
 
+    def inverse_at(self, pairs: Array | np.ndarray) -> Array:
+        """The inverse at any flat rows and columns. The factorisation is made again to hold them."""
+        data = jnp.concatenate([jnp.zeros(len(pairs), self._data.dtype), self._data])
+        wider = replace(self, _data=data, _indices=jnp.vstack([pairs, self._indices]))
+        return wider._inverse("inverse_at", once=False)[: len(pairs)]
+
+    def _failed_unless(self, ok: Array) -> "Factor":
+        return replace(self, ok=self.ok & ok, _data=jnp.where(ok, self._data, np.nan))
+
     @property
     def _is_cholesky(self) -> bool:
         """The sparse part of a positive definite sum need not be positive definite."""
@@ -156,8 +173,8 @@ class Factor:
                 "positive_definite=True to prim.factorize."
             )
 
-    def _inverse(self, method: str) -> Array:
-        """At each entry, but 0 at one that repeats another, since they add up."""
+    def _inverse(self, method: str, once: bool = True) -> Array:
+        """At each entry. If only `once`, it is 0 at one that repeats another, since they add up."""
         self._require_positive(method)
         size, indices = self._sides.rows.size, self._indices
         found = sparse_inverse(self._data, indices, size, self._is_cholesky)
@@ -165,4 +182,4 @@ class Factor:
             terms = at_rows(update.first, indices[:, 0]) * at_rows(update.second, indices[:, 1])
             found = self._checked(found - terms.sum(1))
         is_first = on_host(hosted("is_first", size=size), found.shape, np.dtype(bool), indices)
-        return jnp.where(is_first, found, 0).astype(self._dtype)
+        return jnp.where(is_first | (not once), found, 0).astype(self._dtype)

@@ -14,6 +14,7 @@ import numpy as np
 from prim.graph import compat, fingerprint, jaxprs, walker
 from prim.graph.types import Jaxpr, Value, Values
 
+Compute = Callable[[Jaxpr, Values], Value]
 Slots = Callable[[Hashable], Values]
 slots = lambda size: lru_cache(size)(lambda key: list[Value]())  # a list for each recent key
 _LARGE = 2**20  # entries of constants. Few programs with more are kept.
@@ -21,26 +22,26 @@ _slot, _large_slot = slots(64), slots(4)
 _on_device = lambda x: x if _has_no_bytes(x) else jax.device_put(x, may_alias=False)
 
 
-def run_compiled(
-    key: Hashable, compute: Callable[[Jaxpr, Values], Value], jaxpr: Jaxpr, args: Values
-) -> Value:
-    """`compute(jaxpr, args)`, for which `key` stands.
+def run_compiled(key: Hashable, compute: Compute, jaxpr: Jaxpr, args: Values) -> Value:
+    return prepared(key, compute, jaxpr, args)(*args)
 
-    Its jaxpr takes the tracers, references and random keys that this one closes over, first.
-    """
+
+def prepared(key: Hashable, compute: Compute, jaxpr: Jaxpr, args: Values) -> Callable[..., Value]:
+    """`compute(jaxpr, args)`, for which `key` stands, as a function of such `args`. Its jaxpr takes
+    the tracers, references and random keys that this one closes over, first."""
     holds_constants = lambda eqn: walker.is_group(eqn) and bool(walker.bodies_of(eqn)[0].consts)
     body, lifted = jaxprs.lifted(walker.splice(jaxpr, holds_constants), _has_no_bytes)
     args, has_rule = [*lifted, *args], fingerprint.has_users_rule(body)
     is_traced = any(isinstance(x, jax.core.Tracer) for x in args)
     if isinstance(jnp.zeros(1), jax.core.Tracer) or (has_rule and is_traced):
-        return compute(body, args)  # an outer `jit` compiles it, or a rule may yet be asked for
+        return lambda *xs: compute(body, [*lifted, *xs])  # for an outer `jit`, or a later rule
     settings, avals = compat.Settings.current(), tuple(map(jax.typeof, args))
     make = partial(compiled, lambda *xs: compute(body, list(xs)), args, is_traced)
     if has_rule:
-        return make()(*args)
+        return partial(make(), *lifted)
     is_large = sum(var.aval.size for var in body.constvars) > _LARGE
     whole = lambda: (key, settings, avals, is_traced, fingerprint.of_jaxpr(body))
-    return kept(_large_slot if is_large else _slot, whole, make)(*args)
+    return partial(kept(_large_slot if is_large else _slot, whole, make), *lifted)
 
 
 def _has_no_bytes(x: Value) -> bool:

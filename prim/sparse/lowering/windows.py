@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from prim.graph.dataflow import is_inexact
 from prim.graph.traits import Layout, primitive_traits
 from prim.graph.types import Array, Eqn, Jaxpr, Value, Values
 from prim.graph.values import add_all
@@ -57,7 +58,8 @@ def as_slices(eqn: Eqn) -> Jaxpr | None:
     if primitive_traits(eqn).layout is not Layout.WINDOW or not eqn.outvars[0].aval.size:
         return None
     is_convolution = eqn.primitive is lax.conv_general_dilated_p
-    if is_convolution and eqn.params["batch_group_count"] != 1:
+    is_unfilled = eqn.primitive in _POOLINGS and not is_inexact(eqn.outvars[0].aval)
+    if is_unfilled or (is_convolution and eqn.params["batch_group_count"] != 1):
         return None
     run = partial(_convolved if is_convolution else _pooled, eqn)
     return jax.make_jaxpr(run)(*(atom.aval for atom in eqn.invars))
