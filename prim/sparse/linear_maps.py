@@ -117,11 +117,19 @@ def with_reverse_mode(eqn: Eqn, xs: Values) -> Values | None:
         live = tuple(t is not None for t in tangents)
         linear = autodiff.tangent_map(eqn, live)
         with limits.analysing(WIDEST_ROW * max(v.aval.size for v in eqn.outvars)) as analysis:
-            found = by_matrices(eqn, live, linear.jaxpr, xs, compact(tangents), linear.outputs)
+            jaxpr = in_both_modes(linear.jaxpr)  # for the next order
+            found = by_matrices(eqn, live, jaxpr, xs, compact(tangents), linear.outputs)
         limits.current().opaque += analysis.opaque
         return found
 
     return with_rule(eqn, xs, rule) if bodies.form_of(eqn) is Form.WHILE else None
+
+
+def in_both_modes(jaxpr: Jaxpr) -> Jaxpr:
+    """The same values, with a reverse mode of any order for each `while_loop`."""
+    if not any(bodies.form_of(eqn) is Form.WHILE for eqn in walker.equations(jaxpr)):
+        return jaxpr
+    return tracing.trace(lambda *xs: walker.walk(jaxpr, xs, with_reverse_mode), jaxpr.in_avals).jaxpr
 
 
 def by_matrices(

@@ -13,6 +13,8 @@ from prim.graph.dataflow import is_inexact
 from prim.graph.types import Jaxpr, PyTree
 from prim.rewriting.transform import rewritten
 from prim.sparse.api import Derivative
+from prim.sparse.linear_maps import in_both_modes
+from prim.sparse.lowering.foreign import opened
 from prim.sparse.matrices import LowRank, Structure
 
 
@@ -44,12 +46,21 @@ class Joint:
         self.latent, count = latent, len(latent.shapes)
         self._dtypes = [aval.dtype for aval in jaxpr.in_avals[-count:]]
         self.dtype, jaxpr = jnp.result_type(*self._dtypes), jaxprs.dce(jaxpr, effects=False)
+        jaxpr = in_both_modes(opened(jaxpr))
         self._repaired = rewritten(jaxpr)
         plain = lambda u, parameters: jaxprs.evaluate(jaxpr, parameters + jax.tree.leaves(u))[0]
         hessian = Derivative(name, plain, 2, 0, True, False, low_rank=True)
         avals = jax.ShapeDtypeStruct((latent.size,), self.dtype), list(jaxpr.in_avals[:-count])
         stage = partial(tracing.stage, args=avals, kwargs={}, is_traced=lambda _: True)
-        self._hessian, _, self._build = stage(lambda u, rest: hessian(self.shaped(u), rest))
+        try:
+            self._hessian, _, self._build = stage(lambda u, rest: hessian(self.shaped(u), rest))
+        except TypeError as error:
+            if "custom_vjp" not in str(error):
+                raise
+            raise TypeError(
+                f"{name}: f calls a custom_vjp whose gradient JAX cannot differentiate in forward "
+                "mode. With diffrax, pass adjoint=diffrax.ForwardMode()."
+            ) from error
 
     @property
     def is_full(self) -> bool:

@@ -108,7 +108,7 @@ def _line_search(
         best = jax.tree.map(lambda a, b: jnp.where(is_lower, a, b), new, best)
         is_short = along > jnp.select([t < 1, t == 1], [0.9, 0.25], 0) * slope
         is_short &= slope > 1e-2
-        shorter = jnp.where(t > 1e-2, t / 4, t**1.5)
+        shorter = jnp.where(t > 1e-2, t / 4, jnp.maximum(t**1.5, jnp.finfo(t.dtype).tiny))
         t = jnp.select([low == 0, high == np.inf], [shorter, 2 * t], jnp.sqrt(low) * jnp.sqrt(high))
         return (
             jnp.where((is_lower & ~is_short) | (high <= 4 * low), 0, t),

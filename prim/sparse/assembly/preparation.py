@@ -31,9 +31,7 @@ _IDENTITIES = (
 
 def for_assembly(jaxpr: Jaxpr, active: Mask) -> Jaxpr:
     """With its row-wise regions as calls, and what is left as straight-line code if it may be."""
-    if any(bodies.form_of(eqn) is Form.WHILE for eqn in walker.equations(jaxpr)):
-        run = lambda *xs: walker.walk(jaxpr, xs, linear_maps.with_reverse_mode)
-        jaxpr = tracing.trace(run, jaxpr.in_avals).jaxpr
+    jaxpr = linear_maps.in_both_modes(jaxpr)
     return cse(replaced(with_regions(jaxpr, active), active, _outside_regions))
 
 

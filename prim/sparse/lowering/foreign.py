@@ -1,10 +1,11 @@
 """Another library's primitive, in JAX's own."""
 
 import jax
+from jax.experimental.sparse import bcoo_dot_general_p
 
-from prim.graph import bodies, compat, walker
+from prim.graph import bodies, compat, jaxprs, tracing, walker
 from prim.graph.traits import PRIMITIVES
-from prim.graph.types import Eqn, Jaxpr
+from prim.graph.types import Eqn, Jaxpr, Values
 
 
 def implementation_of(eqn: Eqn) -> Jaxpr | None:
@@ -18,3 +19,16 @@ def implementation_of(eqn: Eqn) -> Jaxpr | None:
         return None
     is_itself = any(step.primitive is eqn.primitive for step in walker.equations(body))
     return None if is_itself or len(body.outvars) != len(eqn.outvars) else body
+
+
+def opened(jaxpr: Jaxpr) -> Jaxpr:
+    """With each product of a `BCOO` in JAX's primitives. Its own transpose fails under `vmap`."""
+    is_product = lambda eqn: eqn.primitive is bcoo_dot_general_p
+    if not any(map(is_product, walker.equations(jaxpr))):
+        return jaxpr
+
+    def handler(eqn: Eqn, xs: Values) -> Values | None:
+        body = implementation_of(eqn) if is_product(eqn) else None
+        return body and jaxprs.evaluate(body, xs)
+
+    return tracing.trace(lambda *xs: walker.walk(jaxpr, xs, handler), jaxpr.in_avals).jaxpr
