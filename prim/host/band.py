@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg.lapack import dpbtrf, dpbtrs, dtbtrs
+from scipy.linalg.lapack import dpbtrf, dpbtrs, dpttrf, dpttrs, dtbtrs
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from prim.host.panels import Panels
@@ -37,6 +37,9 @@ class Band:
     def factorize(self, values: np.ndarray) -> "BandFactors | None":
         columns = np.zeros((self.pattern.size, self.width))
         columns.ravel()[self.slots] = values[: self.pattern.half]
+        if self.width == 2:
+            pivots, ratios, failed = dpttrf(columns[:, 0], columns[:-1, 1])
+            return None if failed else _Tridiagonal(self, pivots, ratios)
         lower, failed = dpbtrf(columns.T, lower=True, overwrite_ab=True)
         return None if failed else BandFactors(self, lower.T)
 
@@ -83,3 +86,15 @@ class BandFactors:
         system[:, d, offsets] = (self._columns[:, 1:] / diagonal[:, None])[:, None]
         right[:, 0] = diagonal**-2
         return dtbtrs(system.reshape(right.size, -1).T, right.ravel(), "L", "T", "U", True)[0]
+
+
+class _Tridiagonal(BandFactors):
+    """LAPACK's own loops for L D Lᵀ are five times as fast as a call of BLAS for each column."""
+
+    def __init__(self, band: Band, pivots: np.ndarray, ratios: np.ndarray) -> None:
+        roots, self._parts = np.sqrt(pivots), (pivots, ratios)
+        super().__init__(band, np.stack([roots, roots * np.append(ratios, 0)], 1))
+
+    def solve(self, b: np.ndarray, transpose: bool) -> np.ndarray:
+        x, _ = dpttrs(*self._parts, b.take(self._band.order, 0), overwrite_b=True)
+        return x.take(self._band.places, 0)

@@ -9,7 +9,7 @@ Z on J and R is the panel's *front*, and its parent's front holds Z[R, R].
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy import sparse
@@ -124,10 +124,12 @@ class Panels:
 
     @cached_property
     def _wanted(self) -> tuple[list[np.ndarray], np.ndarray]:
-        """The pattern's entries in each flat front, and where each value is among all of those."""
+        """The pattern's entries in each flat Z[:, J] and then Z[J, :]ᵀ, and where each value is
+        among all of those."""
         rows, columns = self.places[self._pattern.rows], self.places[self._pattern.columns]
-        k = self._panel_of[np.minimum(rows, columns)]
-        flat = self._row_in(k, rows) * self._heights[k] + self._row_in(k, columns)
+        k = self._panel_of[low := np.minimum(rows, columns)]
+        down = self._row_in(k, np.maximum(rows, columns)) + self._heights[k] * (rows < columns)
+        flat = down * self._widths[k] + low - np.take(self.starts, k)
         order = np.argsort(k, kind="stable")
         return np.split(flat[order], np.cumsum(np.bincount(k))[:-1]), inverted(order)
 
@@ -148,16 +150,21 @@ class Panels:
         pending = [(k, np.zeros((0, 0))) for k in self._children[-1]]
         while pending:
             k, front = pending.pop()
-            at, s = self._in_parent[k], self._widths[k]
-            known = front[at, at] if isinstance(at, slice) else front.take(at, 0).take(at, 1)
-            left = _divided(lower(k))
-            right, front = _divided(upper(k)) if upper else left, np.empty((len(left),) * 2)
-            front[:s, :s], front[s:, :s], front[s:, s:] = left[:s], 0, known
-            front[s:, :s] = _product(front[s:], left)
-            front[:s, s:] = _product(right[s:].T, known) if upper else front[s:, :s].T
-            front[:s, :s] = _product(right.T, front[:, :s])
-            found[k] = front.take(found[k])
-            pending += [(child, front) for child in self._children[k][::-1]]
+            at, s, children = self._in_parent[k], self._widths[k], self._children[k]
+            is_run, left = isinstance(at, slice), _divided(lower(k))
+            right = _divided(upper(k)) if upper else left
+            if not children and not is_run and 2 * (len(left) - s) > len(front):
+                known, times = front, partial(_product_on, at)  # quicker than a copy of Z[R, R]
+            else:
+                known, times = front[at, at] if is_run else front.take(at, 0).take(at, 1), _product
+            down = across = _columns(left, right, times(known, left[s:]))
+            if upper:
+                across = _columns(right, left, times(known.T, right[s:]))
+            found[k] = (np.vstack([down, across]) if upper else down).take(found[k], mode="wrap")
+            if children:
+                front = np.empty((len(left),) * 2)
+                front[:, :s], front[:s, s:], front[s:, s:] = down, across[s:].T, known
+                pending += [(child, front) for child in children[::-1]]
         return np.concatenate(found)[order]
 
 
@@ -167,6 +174,20 @@ def _divided(block: np.ndarray) -> np.ndarray:
     found = _product(block, inverse, -1)
     found[: len(inverse)] = inverse
     return found
+
+
+def _columns(left: np.ndarray, right: np.ndarray, below: np.ndarray) -> np.ndarray:
+    """Z[:, J], from Z[R, J]."""
+    found = np.concatenate([left[: left.shape[1]], below])
+    found[: left.shape[1]] = _product(right.T, found)
+    return found
+
+
+def _product_on(at: np.ndarray | slice, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`a[at][:, at] @ b`."""
+    spread = np.zeros((len(a), b.shape[1]))
+    spread[at] = b
+    return _product(a, spread)[at]
 
 
 def _product(a: np.ndarray, b: np.ndarray, factor: float = 1) -> np.ndarray:

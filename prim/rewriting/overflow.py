@@ -134,6 +134,9 @@ class Overflows:
         if is_large and name == "log1p":
             total = _sum(self._value(atom), _Scaled(1.0)).normal().m
             return jnp.log(jnp.where(is_far, total, (1 + y) * c))
+        inverse = lambda m, scale: jnp.where(is_far, _Scaled(1 / m, -scale).at(0), c / (y * c))
+        if is_large and name == "div" and atom.aval.size < eqn.outvars[0].aval.size:
+            return x * inverse(*self._value(atom).normal())  # a shared scale is repaired once
         if is_large and (name == "div" or power < 0):
             whole = power if power % 1 else int(power)
             near = (x * c) / (y * c) if name == "div" else (y * c) ** whole * c**-whole
@@ -144,9 +147,8 @@ class Overflows:
         f = equivalents.op_for(eqn) or (lambda x: jaxprs.bind(eqn, [x])[0])
         if name != "atan":
             return f(jnp.where(size > _LEVEL, lax.stop_gradient(y), y))
-        m, scale = self._value(atom).normal()
-        inverse = jnp.where(is_far, _Scaled(1 / m, -scale).at(0), c / (y * c))
-        return jnp.where(size <= 1, f(y), -f(inverse))  # up to a constant
+        far = -f(inverse(*self._value(atom).normal()))  # up to a constant
+        return jnp.where(size <= 1, f(y), far)
 
     def _value(self, atom: Atom) -> _Scaled:
         pending = [atom] if self._of(atom) else []

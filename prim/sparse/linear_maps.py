@@ -129,7 +129,9 @@ def in_both_modes(jaxpr: Jaxpr) -> Jaxpr:
     """The same values, with a reverse mode of any order for each `while_loop`."""
     if not any(bodies.form_of(eqn) is Form.WHILE for eqn in walker.equations(jaxpr)):
         return jaxpr
-    return tracing.trace(lambda *xs: walker.walk(jaxpr, xs, with_reverse_mode), jaxpr.in_avals).jaxpr
+    return tracing.trace(
+        lambda *xs: walker.walk(jaxpr, xs, with_reverse_mode), jaxpr.in_avals
+    ).jaxpr
 
 
 def by_matrices(

@@ -12,7 +12,7 @@ import pkgutil
 import warnings
 import zlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, get_origin
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ FUNCTIONS = {
     f"{module}.{name}": f
     for module in MODULES
     for name, f in sorted(vars(importlib.import_module(module)).items())
-    if callable(f) and not inspect.isclass(f) and not name.startswith("_")
+    if callable(f) and not (inspect.isclass(f) or get_origin(f) or name.startswith("_"))
 }
 
 # By the last part of the name.

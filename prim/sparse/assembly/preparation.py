@@ -6,7 +6,7 @@ from functools import partial
 import jax.numpy as jnp
 from jax import lax
 
-from prim.graph import bodies, index_maps, jaxprs, tracing, walker
+from prim.graph import bodies, index_maps, jaxprs, tracing
 from prim.graph.batch_axes import has_own_rule
 from prim.graph.calls import call_of, is_region
 from prim.graph.cse import cse
