@@ -37,9 +37,9 @@ def without_extra(f: Callable[[], Any]) -> Callable[[], Any]:
     stores = dict(_analyses=functions._Recent(), _matrices=functions._Recent())
 
     def run() -> Any:
-        with mock.patch("prim.host.matrix.find_spec", lambda _: None):
-            with mock.patch.multiple(functions, **stores):
-                return jax.block_until_ready(f())
+        absent = mock.patch("prim.host.matrix.find_spec", lambda _: None)
+        with absent, mock.patch.multiple(functions, **stores):
+            return jax.block_until_ready(f())
 
     return run
 
@@ -118,8 +118,8 @@ def logdet(dimensions: int) -> None:
     for name in ways:
         value, both = times[name, "value"], times[name, "gradient"]
         print(
-            f"{dimensions}-d, {matrix.shape[0]:,} points, {name:9} value {1e3 * value:6.1f} ms, with "
-            f"its gradient {1e3 * both:7.1f} ms, {both / value:4.1f}x"
+            f"{dimensions}-d, {matrix.shape[0]:,} points, {name:9} value {1e3 * value:6.1f} ms, "
+            f"with its gradient {1e3 * both:7.1f} ms, {both / value:4.1f}x"
         )
 
 
@@ -153,8 +153,8 @@ def brusselator(side: int) -> None:
         compiled, found = time.perf_counter(), jax.block_until_ready(run(y0))
         ends[name], elapsed = found.ys[0], time.perf_counter() - compiled
         print(
-            f"{side} x {side}, Kvaerno5, {name:8} {elapsed:6.2f} s, {found.stats['num_steps']} steps, "
-            f"{compiled - start:.1f} s to compile",
+            f"{side} x {side}, Kvaerno5, {name:8} {elapsed:6.2f} s, "
+            f"{found.stats['num_steps']} steps, {compiled - start:.1f} s to compile",
             flush=True,
         )
     pattern = prim.jacobian(partial(rates, 0), sparse=True).plan(y0).pattern
@@ -162,9 +162,8 @@ def brusselator(side: int) -> None:
     found = scipy.integrate.solve_ivp(
         flat, (0, 1), y0.ravel(), "BDF", [1], rtol=1e-6, atol=1e-6, jac_sparsity=pattern
     )
-    print(
-        f"{side} x {side}, SciPy's BDF        {time.perf_counter() - start:6.2f} s, {found.nlu} factorisations"
-    )
+    elapsed = time.perf_counter() - start
+    print(f"{side} x {side}, SciPy's BDF        {elapsed:6.2f} s, {found.nlu} factorisations")
     for end in ends.values():
         np.testing.assert_allclose(end.ravel(), found.y[:, 0], 1e-2)
 

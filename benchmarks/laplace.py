@@ -32,7 +32,10 @@ PEER = """
 library(TMB)
 job <- jsonlite::fromJSON("job.json")
 seconds <- function(code) system.time(code)[["elapsed"]]
-say <- function(x) { cat("out:", jsonlite::toJSON(x, digits = NA, auto_unbox = TRUE), "\\n"); flush(stdout()) }
+say <- function(x) {
+  cat("out:", jsonlite::toJSON(x, digits = NA, auto_unbox = TRUE), "\\n")
+  flush(stdout())
+}
 out <- list(template = seconds(compile("latent_models.cpp", "-O2", framework = "TMBad")))
 dyn.load(dynlib("latent_models"))
 out$set_up <- seconds({

@@ -1,4 +1,4 @@
-"""Rules for solves, determinants and inverses of a sparse matrix. They make no new factors of it."""
+"""Rules for solves, determinants and inverses of a sparse matrix. They reuse its factors."""
 
 from collections.abc import Sequence
 

@@ -38,15 +38,18 @@ def factorize(matrix: PyTree, positive_definite: bool = False) -> "Factor":
     data, indices = sides.entries(matrix.sparse if isinstance(matrix, LowRank) else matrix)
     if jnp.iscomplexobj(data):
         raise TypeError(
-            f"factorize: matrix is {data.dtype}. Give a real one: write A + iB as [[A, -B], [B, A]]."
+            f"factorize: matrix is {data.dtype}. Write A + iB as the real [[A, -B], [B, A]]."
         )
     data = data.astype(jnp.result_type(data, float))
-    if positive_definite and not any(isinstance(x, jax.core.Tracer) for x in (data, indices)):
-        if not hosted("is_symmetric")(np.asarray(wide(data)), np.asarray(indices), sides.rows.size):
-            raise ValueError(
-                "factorize: positive_definite is set, but matrix is not symmetric. Give both of "
-                "its triangles, or leave positive_definite out."
-            )
+    can_check = positive_definite and not any(
+        isinstance(x, jax.core.Tracer) for x in (data, indices)
+    )
+    is_symmetric = hosted("is_symmetric", size=sides.rows.size)
+    if can_check and not is_symmetric(np.asarray(wide(data)), np.asarray(indices)):
+        raise ValueError(
+            "factorize: positive_definite is set, but matrix is not symmetric. Give both of "
+            "its triangles, or leave positive_definite out."
+        )
     return factor_of(matrix, sides, data, indices, bool(positive_definite))
 
 
@@ -107,7 +110,8 @@ class Factor:
     _dtype: np.dtype = field(metadata={"static": True})
 
     def __repr__(self) -> str:
-        return f"Factor(shape={self._sides.shape}, positive_definite={self._is_positive}, ok={self.ok})"
+        claim = f"positive_definite={self._is_positive}"
+        return f"Factor(shape={self._sides.shape}, {claim}, ok={self.ok})"
 
     def solve(self, b: PyTree, transpose: bool = False) -> PyTree:
         """The x with `matrix @ x = b`, or with `matrix.T @ x = b`. Use `jax.vmap` for many."""
@@ -133,7 +137,7 @@ class Factor:
         return matrices.with_data(self._matrix, self._inverse("selected_inverse")[:count])
 
     def inverse_diagonal(self) -> PyTree:
-        """The diagonal of the inverse, shaped like x: the variances, if the matrix is a precision."""
+        """The diagonal of the inverse, shaped like x. Of a precision, these are the variances."""
         entries, (rows, columns) = self._inverse("inverse_diagonal"), self._indices.T
         zeros = jnp.zeros(self._sides.rows.size, entries.dtype)
         found = zeros.at[rows].add(jnp.where(rows == columns, entries, 0), mode="drop")
@@ -150,7 +154,7 @@ class Factor:
         return self._sides.columns.shaped(found.astype(self._dtype))
 
     def inverse_at(self, pairs: Array | np.ndarray) -> Array:
-        """The inverse at any flat rows and columns. The factorisation is made again to hold them."""
+        """The inverse at any flat rows and columns. It factorises again, to hold them."""
         data = jnp.concatenate([jnp.zeros(len(pairs), self._data.dtype), self._data])
         wider = replace(self, _data=data, _indices=jnp.vstack([pairs, self._indices]))
         return wider._inverse("inverse_at", once=False)[: len(pairs)]

@@ -29,7 +29,7 @@ def on_host(f: Function, shape: Shape, dtype: np.dtype, *xs: Array, vector: int 
 def _fill(out: np.ndarray, xs: Sequence[np.ndarray], f: Function, vector: int, batch: int) -> None:
     """Each array has `batch` leading axes, of size 1 where the examples share it."""
     if not batch:
-        args = (x[..., None] if i == vector else x for i, x in enumerate(xs))
+        args = [x[..., None] if i == vector else x for i, x in enumerate(xs)]
         out[...] = np.reshape(f(*args), out.shape)
         return
     others = [x for i, x in enumerate(xs) if i != vector]
@@ -40,11 +40,12 @@ def _fill(out: np.ndarray, xs: Sequence[np.ndarray], f: Function, vector: int, b
         if vector < 0:
             out[(*example, ...)] = f(*args)
             continue
-        at = own(xs[vector])
-        at, to = ([k if n > 1 else slice(None) for k, n in zip(a, looped)] for a in (at, example))
-        many, shape = xs[vector][tuple(at)], xs[vector].shape[batch:]
-        args[vector] = np.moveaxis(many.reshape(-1, *shape), 0, -1)
-        out[tuple(to)] = np.moveaxis(f(*args), -1, 0).reshape(out[tuple(to)].shape)
+        at, to = (
+            tuple(k if n > 1 else slice(None) for k, n in zip(place, looped))
+            for place in (own(xs[vector]), example)
+        )
+        args[vector] = np.moveaxis(xs[vector][at].reshape(-1, *xs[vector].shape[batch:]), 0, -1)
+        out[to] = np.moveaxis(np.asarray(f(*args)), -1, 0).reshape(out[to].shape)
 
 
 def _call(

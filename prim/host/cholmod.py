@@ -67,7 +67,7 @@ class Cholmod:
         self.seconds = 1.5e-7 * size + 6e-9 * factor.xsize + 2.5e-11 * flops
 
     def entries(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Of L: their places among the factor's numbers, and their rows and columns in the matrix."""
+        """Of L: their places among the factor's numbers, and the matrix's rows and columns."""
         counts = np.diff(self._firsts)[self._of] - self._within
         columns = np.repeat(np.arange(len(counts)), counts)
         down = np.arange(len(columns)) - (np.cumsum(counts) - counts)[columns]

@@ -27,13 +27,11 @@ class Factors(Protocol):
 
 
 class Cholesky(Protocol):
-    """The analysis of one pattern.
+    """The analysis of one pattern."""
 
-    Attributes:
-        seconds: about those of a factorisation. Only their ratios matter.
-    """
-
-    seconds: float
+    @property
+    def seconds(self) -> float:
+        """About those of a factorisation. Only their ratios matter."""
 
     def factorize(self, values: np.ndarray) -> Factors | None:
         """Of a symmetric matrix. None if the library finds no factors."""

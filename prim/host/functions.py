@@ -51,7 +51,9 @@ _analyses, _matrices = _Recent[Analysis](), _Recent[Matrix]()
 
 
 def _analysis(indices: np.ndarray, size: int) -> Analysis:
-    return _analyses.get(size, indices, lambda: Analysis(Pattern(*indices.T, size)))
+    return _analyses.get(
+        size, indices, lambda: Analysis(Pattern(indices[:, 0], indices[:, 1], size))
+    )
 
 
 def _matrix(data: np.ndarray, indices: np.ndarray, size: int, positive_definite: bool) -> Matrix:

@@ -29,14 +29,12 @@ class Analysis:
         band: Cholesky = Band(self.pattern)
         if band.seconds < _QUICK * self.pattern.size:
             return band
-        general: Cholesky | None = None
         if find_spec("cvxopt"):
             from prim.host.cholmod import Cholmod
 
-            general = Cholmod(self.pattern)
-        if general is None or general.seconds == np.inf:
-            general = self.unpivoted
-        return min(band, general, key=lambda method: method.seconds)
+            if (general := Cholmod(self.pattern)).seconds < np.inf:
+                return general if general.seconds < band.seconds else band
+        return self.unpivoted if self.unpivoted.seconds < band.seconds else band
 
     @cached_property
     def unpivoted(self) -> SuperLU:

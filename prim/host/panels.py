@@ -74,16 +74,14 @@ class Panels:
 
     def __init__(self, pattern: Pattern, order: np.ndarray, in_order: bool = False) -> None:
         self._pattern, self.places, size = pattern, inverted(order), pattern.size
-        off = slice(size, pattern.half)
-        edges = lambda: np.sort(self.places[np.array([pattern.rows[off], pattern.columns[off]])], 0)
         self.starts = [*range(0, size, _OF_A_BAND), size]
         if not in_order:
-            places, sizes = _postorder(parents := _elimination_tree(*edges(), size))
+            places, sizes = _postorder(parents := _elimination_tree(*self._edges(), size))
             self.places, old = places[self.places], inverted(places)
             self.starts = _starts(np.r_[places, size][parents[old]].tolist(), sizes[old].tolist())
         count = len(self.starts) - 1
         self._panel_of = np.repeat(np.arange(count), np.diff(self.starts))
-        low, high = edges()
+        low, high = self._edges()
         own = sparse.csr_array((high, (self._panel_of[low], high)), (count, size))
         self.rows, self._children = list[np.ndarray](), [list[int]() for _ in range(count + 1)]
         for k, (start, end) in enumerate(zip(self.starts, self.starts[1:])):
@@ -94,6 +92,12 @@ class Panels:
             self._children[self._panel_of[below[0]] if len(below) else count].append(k)
         self._widths, self._heights = np.diff(self.starts), np.array([*map(len, self.rows)])
         self._offsets = np.r_[0, np.cumsum(self._widths * self._heights)]
+
+    def _edges(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lower and the higher place of each entry below the diagonal."""
+        pattern, off = self._pattern, slice(self._pattern.size, self._pattern.half)
+        rows, columns = self.places[pattern.rows[off]], self.places[pattern.columns[off]]
+        return np.minimum(rows, columns), np.maximum(rows, columns)
 
     def _below(self, k: int) -> np.ndarray:
         return self.rows[k][self.starts[k + 1] - self.starts[k] :]
@@ -151,12 +155,14 @@ class Panels:
         while pending:
             k, front = pending.pop()
             at, s, children = self._in_parent[k], self._widths[k], self._children[k]
-            is_run, left = isinstance(at, slice), _divided(lower(k))
+            left, times = _divided(lower(k)), partial(_product_on, None)
             right = _divided(upper(k)) if upper else left
-            if not children and not is_run and 2 * (len(left) - s) > len(front):
-                known, times = front, partial(_product_on, at)  # quicker than a copy of Z[R, R]
-            else:
-                known, times = front[at, at] if is_run else front.take(at, 0).take(at, 1), _product
+            if isinstance(at, slice):
+                known = front[at, at]
+            elif children or 2 * len(at) <= len(front):
+                known = front.take(at, 0).take(at, 1)
+            else:  # to multiply some zeros is quicker than to copy Z[R, R]
+                known, times = front, partial(_product_on, at)
             down = across = _columns(left, right, times(known, left[s:]))
             if upper:
                 across = _columns(right, left, times(known.T, right[s:]))
@@ -183,8 +189,10 @@ def _columns(left: np.ndarray, right: np.ndarray, below: np.ndarray) -> np.ndarr
     return found
 
 
-def _product_on(at: np.ndarray | slice, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """`a[at][:, at] @ b`."""
+def _product_on(at: np.ndarray | None, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`a[at][:, at] @ b`, or `a @ b`."""
+    if at is None:
+        return _product(a, b)
     spread = np.zeros((len(a), b.shape[1]))
     spread[at] = b
     return _product(a, spread)[at]

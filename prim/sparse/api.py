@@ -14,7 +14,7 @@ from prim.core.errors import describe
 from prim.graph import jaxprs, tracing
 from prim.graph.caching import run_compiled
 from prim.graph.compat import Settings
-from prim.graph.types import Array, Jaxpr, Mask, Values
+from prim.graph.types import Jaxpr, Mask, Values
 from prim.rewriting.transform import rewritten
 from prim.sparse import limits, low_rank, tiling
 from prim.sparse.choice import METHODS, Method, Request
@@ -194,8 +194,8 @@ class Derivative:
 
     def _split(
         self, f: Jaxpr, args: Values, active: Mask, plans: list[Plan] | None = None
-    ) -> tuple[Values, Array, Array]:
-        """The sparse part's blocks, and the two factors. Its plan goes to `plans`, if given."""
+    ) -> Values:
+        """The sparse part's blocks, and then the two factors. Its plan goes to `plans`, if given."""
 
         def derive(g: Function, order: int, sparse: bool) -> Function:
             method = self._method if sparse else "auto"
@@ -203,7 +203,7 @@ class Derivative:
             return found if plans is None or not sparse else lambda x: plans.append(found.plan(x))
 
         blocks, left, right = low_rank.split(f, args, active, self._order, derive)
-        return jax.tree.leaves(blocks, is_block), left, right
+        return [*jax.tree.leaves(blocks, is_block), left, right]
 
     def _result(self, /, *args: Any, **kwargs: Any) -> Any:
         point, rows = self._checked(args, kwargs)
@@ -225,7 +225,7 @@ class Derivative:
 
         key = self._name, self._order, self._options, count, results, rows is None or rows.tobytes()
         found, aux = run_compiled((key, self._low_rank), compute, point.jaxpr, point.operands)
-        leaves = iter(found[0] if self._low_rank else found)
+        leaves = iter(found)
         nested: Callable[[int], Any] = lambda depth: (
             next(leaves) if not depth else point.like_point(nested(depth - 1) for _ in range(count))
         )
@@ -233,7 +233,7 @@ class Derivative:
         if self._low_rank:
             columns = Structure.of(point.like_point(point.leaves))
             others = columns if self._order == 2 else Structure.of(point.like_out(point.outs))
-            result = LowRank(result, *found[1:], Sides(others, columns))
+            result = LowRank(result, found[-2], found[-1], Sides(others, columns))
         return (result, point.aux(aux)) if self._has_aux else result
 
 

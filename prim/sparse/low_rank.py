@@ -93,7 +93,7 @@ class _Cut:
     def run(
         self, xs: list[Array], s: Array, args: list[Array], holds: bool
     ) -> tuple[list[Array], Array]:
-        """Its results and the cuts' values. What follows a cut gets s if that `holds`, else their sum."""
+        """Its results and the cuts' values. After a cut comes s if it `holds`, else their sum."""
         given, values = dict(zip(self.cuts, lax.split(s, [v.aval.size for v in self.cuts]))), []
 
         def crossed(var: Var, y: Array) -> Array:
@@ -135,7 +135,11 @@ def split(
 
     def backward(xs: list[Array]) -> tuple[Array, Array]:
         """The cuts and their cotangents, as the inner `jax.grad` of a Hessian has them."""
-        total = lambda _, step: (lambda ys, s: (ys[0].sum(), s))(*cut.run(_, step, args, False))
+
+        def total(xs: list[Array], step: Array) -> tuple[Array, Array]:
+            (y,), s = cut.run(xs, step, args, False)
+            return y.sum(), s
+
         (_, cotangents), s = jax.grad(total, (0, 1), has_aux=True)(xs, zeros)
         return s, cotangents
 

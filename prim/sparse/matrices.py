@@ -3,9 +3,9 @@
 import itertools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,7 @@ from prim.graph.tracing import is_array
 from prim.graph.types import PyTree, Shape
 
 if TYPE_CHECKING:
-    from jax.experimental.sparse import BCOO, BCSR
     from scipy.sparse import csr_array
-
-Block: TypeAlias = "BCOO | BCSR | Array"
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,8 @@ class Sides:
             jax.tree.leaves(matrix, is_block), itertools.product(rows, columns)
         ):
             numbers, at = _coordinates(block)
-            xp, is_inside, pair = numpy_for(*at), np.True_, []
+            xp, pair = numpy_for(*at), []
+            is_inside = xp.array(True)
             for shape, start in sides:
                 flat = np.int32(0)
                 for size in shape:
@@ -99,8 +97,8 @@ class Sides:
         return jnp.concatenate(data), numpy_for(*indices).concatenate(indices)
 
 
-def _coordinates(block: Block) -> tuple[Array, list[Array]]:
-    """Its stored numbers, and for each axis an index that broadcasts to them."""
+def _coordinates(block: PyTree) -> tuple[Array, Sequence[Array | np.ndarray]]:
+    """Of a BCOO, a BCSR or an array: its numbers, and for each axis an index that fits them."""
     if not is_block(block):
         return jnp.asarray(block), grid(np.shape(block))
     block = block.to_bcoo() if hasattr(block, "indptr") else block
@@ -134,7 +132,7 @@ def _readings(matrix: PyTree) -> Iterator[Sides]:
     inner: PyTreeDef | None = whole
     while inner is not None:
         count, is_inner = inner.num_leaves, lambda x, tree=inner: jax.tree.structure(x) == tree
-        outer = jax.tree.structure(marked, is_inner)
+        outer: PyTree = jax.tree.structure(marked, is_inner)
         for rank in range(len(shapes[0]) + 1) if outer.compose(inner) == whole else ():
             columns = tuple(shape[rank:] for shape in shapes[:count])
             rows = tuple(shape[: len(shape) - len(columns[0])] for shape in shapes[::count])

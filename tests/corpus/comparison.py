@@ -110,7 +110,13 @@ def _agrees(found, expected, x, tolerance, counts, compiled):
     if not compiled:
         with suppress(Exception):
             return _compared(uncompiled, found, expected, x, tolerance, counts)
-    return _compared(jax.jit, found, expected, x, tolerance, counts)
+    try:
+        return _compared(jax.jit, found, expected, x, tolerance, counts)
+    except AssertionError:  # where its terms underflow, JAX's own result depends on what runs it
+        first, second = (next(_references(expected, x, r), None) for r in (jax.jit, uncompiled))
+        if x.dtype == np.float32 and second is not None and _error(second, first) > 100 * tolerance:
+            return False
+        raise
 
 
 def _compared(run, found, expected, x, tolerance, counts):

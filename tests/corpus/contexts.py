@@ -125,7 +125,8 @@ def as_an_index(calls, rng):
 
     def f(x):
         outs = _side_by_side(calls, x, moves=is_traced)
-        at = (jnp.nan_to_num(abs(outs) * 7.3 + 0.123, posinf=1) % (N + 2)).astype(dtype)
+        sizes = jnp.minimum(abs(outs), 1e4)  # or rounding would choose the index
+        at = (jnp.nan_to_num(sizes * 7.3 + 0.123) % (N + 2)).astype(dtype)
         return x.at[at].get(mode="clip") * x + jnp.zeros(N).at[at].add(jnp.sin(x), mode="drop")
 
     return Program(f, _point(rng))

@@ -52,7 +52,7 @@ SKIPPED = {
     "its results are not defined": "empty empty_like rng_uniform",
     "its shape depends on values, so it cannot be traced": "trim_zeros",
     "it needs a mesh, as in tests/test_sharding.py": "with_sharding_constraint pcast pbroadcast "
-    "ragged_all_to_all psum_scatter_start",
+    "psend precv ragged_all_to_all psum_scatter_start",
     "it runs only on an accelerator": "scaled_matmul scaled_dot_general dot_general_ext",
 }
 REASONS = {name: reason for reason, names in SKIPPED.items() for name in names.split()}
@@ -258,6 +258,8 @@ SPELLED = {
     **dict.fromkeys(["stft", "welch"], lambda f: (lambda x: f(x, nperseg=4), (6,))),
     "csd": lambda f: (lambda x, y: f(x, y, nperseg=4), (6,), (6,)),
     **dict.fromkeys(["cg", "gmres", "bicgstab"], _iterative),
+    "expn": lambda f: (lambda x: f(2, x), V),  # with a traced n, JAX 0.10.2's rule leaks a tracer
+    "bessel_jn": lambda f: (lambda x: f(x + 2, v=2, n_iter=20), V),
     "sph_harm_y": lambda f: (lambda a, b: f(AT, AT // 2, a, b, n_max=2), V, V),
     "multigammaln": lambda f: (lambda a: f(a + 1, 2), V),
     "zeta": lambda f: (lambda x, q: f(x + 1, q), V, V),

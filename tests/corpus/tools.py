@@ -146,7 +146,8 @@ def _by(number):
     def tool(f, x, rng):
         g = lambda x: f(x) ** 2 @ WEIGHTS
         yield forced(prim.jacobian, f), lambda x, modes: modes[0](f)(x)
-        yield forced(prim.hessian, g), lambda x, modes: _derivative(g, 2, modes)(x)
+        # A scalar that is NaN has no Hessian, though JAX's may have some finite entries.
+        yield forced(prim.hessian, g), lambda x, modes: _derivative(g, 2, modes)(x) + 0 * g(x)
 
     tool.__name__ = ["coloring", "assembly", "assembly_in_pieces"][number]
     return tool

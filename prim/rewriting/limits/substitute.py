@@ -48,9 +48,11 @@ def smoothness(local: LocalSeries, point: Point) -> float:
     right = local.sides[0]
     if right.lowest < 0 or right.end <= 1 or not (local.at or point.is_root):
         return 0
-    if local.at and (local.at - right.coefficient(0)).terms:
+    try:
+        jumps = local.at and (local.at - right.coefficient(0)).terms
+        return 0 if jumps else min((k for k, _ in _halves(local)[1].terms), default=math.inf)
+    except NoSeries:  # a coefficient overflows
         return 0
-    return min((k for k, _ in _halves(local)[1].terms), default=math.inf)
 
 
 def _halves(local: LocalSeries) -> tuple[Laurent, Laurent]:

@@ -137,6 +137,6 @@ def _forward(marginal: Marginal, theta: Array, direction: Array) -> tuple[Array,
 
 def _reverse(marginal: Marginal, theta: Array, direction: Array) -> tuple[Array, Array, Posterior]:
     """For an f with a `custom_vjp`, such as `odeint`. The Hessian is its own transpose."""
-    (_, mode), pullback, posterior = jax.vjp(partial(_slopes, marginal), theta, has_aux=True)
+    _, pullback, posterior = jax.vjp(jax.grad(marginal, has_aux=True), theta, has_aux=True)
     moved = jax.jvp(lambda theta: _flat_mode(marginal(theta)[1]), [theta], [direction])[1]
-    return *pullback((direction, jnp.zeros_like(mode))), moved, posterior
+    return pullback(direction)[0], moved, posterior

@@ -42,6 +42,12 @@ class Search(NamedTuple):
     decrement: Array
 
 
+# The next length to try or 0, the lengths on each side of it, the lowest iterate, and the trials.
+_Bracket = tuple[Array, Array, Array, Iterate, int]
+# Whether to go on, the iterate, its step and its decrement, the steps so far, and the last length.
+_Chord = tuple[Array, Iterate, Array, Array, Array, Array]
+
+
 def floats_of(hessian: LowRank) -> list[Array]:
     return [jnp.asarray(x) for x in jax.tree.leaves(hessian) if is_inexact(x)]
 
@@ -96,7 +102,7 @@ def _line_search(
     """
     slope, eps = _dot(start.gradient, step), jnp.finfo(step.dtype).eps
 
-    def trial(state: tuple[Array, ...]) -> tuple[object, ...]:
+    def trial(state: _Bracket) -> _Bracket:
         t, low, high, best, count = state
         new = at(start.u - t * step)
         along, is_first = _dot(new.gradient, step), low == 0
@@ -175,7 +181,7 @@ def search(joint: Joint, start: Array, parameters: list[Array]) -> Search:
         step = lax.cond(is_stuck, kick, lambda: step)
         origin = state.at._replace(value=jnp.where(is_stuck, np.inf, state.at.value))
 
-        def chord(inner: tuple[Array, ...]) -> tuple[object, ...]:
+        def chord(inner: _Chord) -> _Chord:
             """It takes a step, and then finds the next from the same Hessian."""
             _, origin, step, before, steps, _ = inner
             length, new = _line_search(at, origin, step)
