@@ -54,11 +54,6 @@ def function_of(eqn: Eqn) -> str | None:
     return name if name in _HOMES and _is_the_same(eqn, name) else None
 
 
-def has_jax_rule(eqn: Eqn) -> bool:
-    """Whether it is a function with a custom rule, and that rule is JAX's own."""
-    return form_of(eqn) is Form.CUSTOM and (_name(eqn).startswith("_") or bool(function_of(eqn)))
-
-
 @once_for_each_body
 def _is_the_same(eqn: Eqn, name: str) -> bool:
     avals, settings = [atom.aval for atom in eqn.invars], Settings.current()

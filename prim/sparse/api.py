@@ -195,7 +195,7 @@ class Derivative:
     def _split(
         self, f: Jaxpr, args: Values, active: Mask, plans: list[Plan] | None = None
     ) -> Values:
-        """The sparse part's blocks, and then the two factors. Its plan goes to `plans`, if given."""
+        """The sparse part's blocks, and then the two factors. Its plan goes to any `plans`."""
 
         def derive(g: Function, order: int, sparse: bool) -> Function:
             method = self._method if sparse else "auto"

@@ -201,3 +201,14 @@ def test_a_value_that_is_used_whole_gets_no_mask(use):
     steps = [eqn for eqn in walker.equations(jaxpr) if eqn.primitive.name in ("log", "select_n")]
     assert steps[0].primitive.name == "log"
     assert not [eqn for eqn in steps[1:] if eqn.invars[-1] is steps[0].outvars[0]]
+
+
+def test_an_operand_that_only_a_library_rule_reads_is_not_discarded():
+    def root(a):
+        newton = lambda g, x: jax.lax.fori_loop(0, 12, lambda _, x: x - g(x) / (3 * x**2 + 1), x)
+        solve = lambda g, y: y / g(jnp.ones_like(y))
+        return jax.lax.custom_root(lambda x: x**3 + x - a, jnp.ones_like(a), newton, solve)
+
+    f = lambda a: jax.vmap(root)(a)[:, :2].sum()
+    found = jax.grad(prim.rewrite(f))(jnp.full((2, 3), 2.0))  # each root is 1
+    np.testing.assert_allclose(found, [[0.25, 0.25, 0]] * 2, 1e-6)

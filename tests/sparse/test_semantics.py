@@ -108,3 +108,13 @@ def test_a_rule_that_multiplies_its_tangents(method):
     np.testing.assert_array_equal(found.todense(), 2 * np.eye(300))
     with pytest.raises(ValueError, match="not linear in its tangents"):
         prim.jacobian(f, method="assembly")(x)
+
+
+@pytest.mark.parametrize("method", ["coloring", "assembly"])
+def test_pooled_integers_and_an_empty_axis(method):
+    def f(x):
+        counts = lax.reduce_window(jnp.int8([-3, -1, -2]), np.int8(-128), lax.max, [2], [1], "SAME")
+        return x**2 * counts + jnp.sin(x[:, None] * jnp.ones((3, 0))).sum(1)
+
+    found = prim.jacobian(f, sparse=True, method=method)(jnp.ones(3)).todense()
+    np.testing.assert_array_equal(found, np.diag([-2, -2, -4]))
