@@ -22,6 +22,8 @@ nav:
   - Start: index.md
   - recipes.md
   - sparse.md
+  - factorizations.md
+  - laplace.md
   - optimisation.md
   - high-order.md
   - rewriting.md

@@ -88,6 +88,10 @@ def check(case, compiled=False):
             with pytest.raises(OverflowError):
                 jax.jit(f).lower(x)
             agree = []
+        except AssertionError:  # unless JAX's rule changes the value, as eigh's does of a triangle
+            if _error(jax.jit(lambda x: jax.jvp(f, [x], [x])[0])(x), jax.jit(f)(x)) < 0.01:
+                raise
+            agree = []
     if agree and counts(agree):
         return len(calls)
     halves = case.names[: len(calls) // 2], case.names[len(calls) // 2 :]
