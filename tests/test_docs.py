@@ -53,7 +53,7 @@ def test_the_table_of_ops_is_current():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-@pytest.mark.sweep(7)
+@pytest.mark.sweep(8)
 def test_notebook(path, monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")  # they train, so they need optimised code
     notebook = nbformat.read(path, 4)

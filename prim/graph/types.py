@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 from jax import Array as Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.extend.core import Literal as Literal
@@ -12,6 +13,7 @@ Jaxpr: TypeAlias = ClosedJaxpr
 Eqn: TypeAlias = JaxprEqn
 Atom: TypeAlias = Var | Literal
 Aval: TypeAlias = Any  # a jax.core.ShapedArray: a shape, a dtype and a sharding
+Numbers: TypeAlias = Array | np.ndarray  # it stays in NumPy while it depends on constants alone
 
 # What an atom holds in one run: an array, a number, or an interpreter's own value, such as a jet.
 Value: TypeAlias = Any

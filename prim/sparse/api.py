@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from prim.core.errors import describe
 from prim.graph import jaxprs, tracing
 from prim.graph.caching import run_compiled
 from prim.graph.compat import Settings
-from prim.graph.types import Jaxpr, Mask, Values
+from prim.graph.types import Jaxpr, Mask, PyTree, Values
 from prim.rewriting.transform import rewritten
 from prim.sparse import limits, low_rank, tiling
 from prim.sparse.choice import METHODS, Method, Request
@@ -22,7 +22,7 @@ from prim.sparse.matrices import LowRank, Sides, Structure, is_block
 from prim.sparse.plan import Plan, analysed, execute
 from prim.sparse.rows import Rows, as_rows, in_range
 
-Function = Callable[..., Any]
+Function = Callable[..., PyTree]
 
 _HIGHEST_ORDER = 6
 
@@ -137,14 +137,14 @@ class Derivative:
         self._rows = None if rows is None else as_rows(name, rows)
         self.__name__ = self.__qualname__ = f"{name}_of_{getattr(f, '__name__', type(f).__name__)}"
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return tiling.with_automatic_axes(self._result, *args, **kwargs)
 
     def __get__(self, owner: object, _: type | None = None) -> Function:
         """As a class's attribute it is a method, as a plain function would be."""
         return self if owner is None else partial(self, owner)
 
-    def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
+    def plan(self, /, *args: PyTree, **kwargs: PyTree) -> Plan:
         """How it would be computed under `jax.jit`. It traces f, and compiles nothing of it.
 
         The arrays among the arguments are traced, and may be given as `jax.ShapeDtypeStruct`.
@@ -156,7 +156,7 @@ class Derivative:
         """
         plans: list[Plan] = []
 
-        def analyse(*args: Any, **kwargs: Any) -> None:
+        def analyse(*args: PyTree, **kwargs: PyTree) -> None:
             point, rows = self._checked(args, kwargs)
             jaxpr, closed_over = jaxprs.without_tracers(point.jaxpr)
             f, active = _without_aux(jaxpr, point)
@@ -169,7 +169,7 @@ class Derivative:
         tracing.stage(partial(tiling.with_automatic_axes, analyse), args, kwargs, is_traced)
         return plans[-1]
 
-    def _checked(self, args: Any, kwargs: dict[str, Any]) -> tuple[Point, np.ndarray | None]:
+    def _checked(self, args: PyTree, kwargs: dict[str, PyTree]) -> tuple[Point, np.ndarray | None]:
         name, point = self._name, self._point(args, kwargs)
         for what, avals in (("the point", point.leaves), ("f's result", point.outs)):
             if wrong := [a for a in avals if not jnp.issubdtype(a.dtype, jnp.floating)]:
@@ -205,7 +205,7 @@ class Derivative:
         blocks, left, right = low_rank.split(f, args, active, self._order, derive)
         return [*jax.tree.leaves(blocks, is_block), left, right]
 
-    def _result(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _result(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         point, rows = self._checked(args, kwargs)
         count, results = len(point.leaves), len(point.outs)
 
@@ -226,7 +226,7 @@ class Derivative:
         key = self._name, self._order, self._options, count, results, rows is None or rows.tobytes()
         found, aux = run_compiled((key, self._low_rank), compute, point.jaxpr, point.operands)
         leaves = iter(found)
-        nested: Callable[[int], Any] = lambda depth: (
+        nested: Callable[[int], PyTree] = lambda depth: (
             next(leaves) if not depth else point.like_point(nested(depth - 1) for _ in range(count))
         )
         result = point.like_out(nested(self._order) for _ in range(results))

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from prim.graph.index_maps import numpy_for, raveled, unraveled
-from prim.graph.types import Array, Eqn, Shape, Value
+from prim.graph.types import Array, Eqn, Numbers, Shape
 from prim.sparse import limits
 from prim.sparse.indices import Index, added_up, are_equal, distinct, is_static, take
 
@@ -86,13 +86,13 @@ class Blocks:
         """That of a dense axis in the support. In the data it is one more."""
         return len(self.inputs) + self.dense.index(axis)
 
-    def picked(self, index: Index, real: Value = None) -> "Blocks":
+    def picked(self, index: Index, real: Numbers | None = None) -> "Blocks":
         """These blocks. Those that are not `real` hold zeros."""
         at = {axis: take(coordinate, index) for axis, coordinate in self.at.items()}
         columns = tuple(take(column, index) for column in self.columns)
         return replace(self, at=at, columns=columns, data=take(self.data, index)).where(real)
 
-    def where(self, real: Value) -> "Blocks":
+    def where(self, real: Numbers | None) -> "Blocks":
         """With only the blocks that are real. If that is traced, the others hold zeros."""
         if real is None or (is_static(real) and real.all()):
             return self

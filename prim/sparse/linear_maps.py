@@ -20,7 +20,7 @@ from prim.graph.dataflow import is_complex
 from prim.graph.dependence import with_rank
 from prim.graph.index_maps import as_its_transpose, with_mode
 from prim.graph.traits import Form
-from prim.graph.types import Eqn, Flat, Jaxpr, Mask, Value, Values
+from prim.graph.types import Array, Eqn, Flat, Jaxpr, Mask, Numbers, Values
 from prim.graph.values import add_all, compact, merge, present, selected, spread
 from prim.sparse import costs, limits
 from prim.sparse.pattern.propagation import Pattern
@@ -40,7 +40,7 @@ def forward(jaxpr: Jaxpr, active: Mask, like_jax: bool = False) -> Jaxpr:
     """
     count, avals = len(active), [*jaxpr.in_avals, *selected(jaxpr.in_avals, active)]
 
-    def tangents(at_once: bool, *args: Value) -> Values:
+    def tangents(at_once: bool, *args: Array) -> Values:
         handler = (lambda *_: None) if like_jax else _with_forward_mode
         f = _of_active(jaxpr, active, list(args[:count]), handler)
         xs, seeds = selected(args[:count], active), list(args[count:])
@@ -68,7 +68,7 @@ def reverse(jaxpr: Jaxpr, active: Mask, like_jax: bool) -> Jaxpr:
             return with_reverse_mode(eqn, xs)
         return jaxprs.bind(exact, xs)
 
-    def cotangents(*args: Value) -> Values:
+    def cotangents(*args: Array) -> Values:
         f = _of_active(jaxpr, active, list(args[:count]), handler)
         return list(jax.vjp(f, *selected(args[:count], active))[1](list(args[count:])))
 
@@ -170,7 +170,7 @@ def by_matrices(
     is_used = np.any([support.any(1) for support in supports], 0)
     used = np.concatenate([np.zeros(0, int), *(c.ravel() for _, c in operands if is_used[c].any())])
 
-    def column(unit: complex, k: Value) -> Values:
+    def column(unit: complex, k: Numbers) -> Values:
         seeds = (jnp.where(columns == k, unit, 0) for _, columns in operands)
         seeds = (
             jnp.broadcast_to(s, x.shape).astype(x.dtype)

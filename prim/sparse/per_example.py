@@ -19,6 +19,7 @@ from prim.graph.values import selected
 from prim.sparse import costs, limits, linear_maps
 
 _SEPARATE = -1  # in the place of an axis: the value is shared, and each example has its own share
+_WIDER, _HELD = 8, 2**24  # how many times the result one such value may take, or how many numbers
 
 
 def _before_ravel(jaxpr: Jaxpr) -> Jaxpr:
@@ -106,7 +107,7 @@ class Gradients:
 
 
 def gradients(jaxpr: Jaxpr, active: Mask, like_jax: bool) -> Gradients | None:
-    """None unless the examples meet only in sums and in matrix products."""
+    """None unless the examples meet only in sums and in matrix products, and their shares fit."""
     try:
         vjp = linear_maps.reverse(_before_ravel(jaxpr), active, like_jax)
     except limits.Inapplicable:
@@ -124,10 +125,11 @@ def gradients(jaxpr: Jaxpr, active: Mask, like_jax: bool) -> Gradients | None:
             axes.update(zip(eqn.outvars, outs))
         else:
             return None
-    is_summed = {axes[var] for var in selected(vjp.outvars, among(vjp.outvars, axes))} <= {
-        _SEPARATE
-    }
-    return Gradients(vjp, axes) if is_summed else None
+    if any(axes[var] != _SEPARATE for var in selected(vjp.outvars, among(vjp.outvars, axes))):
+        return None
+    widest = max((var.aval.size for var, axis in axes.items() if axis == _SEPARATE), default=0)
+    inputs, count = sum(aval.size for aval in vjp.out_avals), vjp.in_avals[-1].shape[0]
+    return Gradients(vjp, axes) if widest <= _WIDER * inputs or count * widest <= _HELD else None
 
 
 def _sums_over(eqn: Eqn, live: Mask, axes: list[int]) -> bool:

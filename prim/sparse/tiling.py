@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from prim.graph.types import Array
+from prim.graph.types import Array, PyTree
 from prim.graph.values import merge, selected
 
 
@@ -20,12 +19,12 @@ def _mesh_axes() -> tuple[str, ...]:
     return () if mesh.manual_axes or mesh.explicit_axes else mesh.auto_axes
 
 
-def with_automatic_axes(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def with_automatic_axes(f: Callable[..., PyTree], /, *args: PyTree, **kwargs: PyTree) -> PyTree:
     """A call of f in which its tiles can be shared out, if f itself names no explicit axis."""
     leaves, tree = jax.tree.flatten((args, kwargs))
     traced = [isinstance(x, jax.core.Tracer) for x in leaves]
 
-    def run(*tracers: Array) -> Any:
+    def run(*tracers: Array) -> PyTree:
         args, kwargs = jax.tree.unflatten(tree, merge(tracers, traced, leaves))
         return f(*args, **kwargs)
 

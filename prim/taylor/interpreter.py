@@ -114,6 +114,14 @@ def _is_linear(eqn: Eqn, xs: Values) -> bool:
     return calculus in (Calculus.LINEAR, Calculus.PIECEWISE)
 
 
+def runs_a_solver(rule: Jaxpr, operands: int) -> bool:
+    """Whether a `while_loop` works on the tangents, which follow so many operands."""
+    linear = dependents(rule, tuple(i >= operands for i in range(len(rule.invars))))
+    steps = (e for e in rule.eqns if e.primitive is not lax.linear_solve_p)
+    inner = (b for e in steps if any(among(e.invars, linear)) for b in bodies.bodies_of(e))
+    return any(form_of(e) is Form.WHILE for body in inner for e in walker.equations(body))
+
+
 def _is_modest(c: Value) -> bool:
     return c is not None and (abs(np.frexp(abs(c))[1]) <= _MODEST).all()
 
@@ -157,15 +165,8 @@ class _Scope:
     def _require_no_solver(self, eqn: Eqn, xs: Values) -> None:
         """A backward pass that runs a solver, as `odeint`'s does, is not transposed reliably."""
         live = tuple(isinstance(x, (Jet, Chain)) for x in xs)
-        rule = self.interpreter.tangents.of(eqn, live).jaxpr
-        linear = dependents(rule, tuple(i >= len(xs) for i in range(len(rule.invars))))
-        for step in rule.eqns:
-            inner = (e for body in bodies.bodies_of(step) for e in walker.equations(body))
-            is_solver = step.primitive is not lax.linear_solve_p and any(
-                form_of(e) is Form.WHILE for e in inner
-            )
-            if is_solver and any(among(step.invars, linear)):
-                raise NotImplementedError("its backward pass runs a solver")
+        if runs_a_solver(self.interpreter.tangents.of(eqn, live).jaxpr, len(xs)):
+            raise NotImplementedError("its backward pass runs a solver")
 
     def jet(self, x: Value) -> Value:
         if not isinstance(x, Chain):
@@ -257,7 +258,7 @@ class _Scope:
     def _slot_by_slot(self, eqn: Eqn, xs: Values) -> Values:
         space, count = self.space, self.space.count or 1
         values = jaxprs.bind(eqn, list(map(_value, xs)))
-        if self.constants.may_leave_range(eqn):  # then its derivatives are those of `jax.grad`
+        if eqn.primitive is lax.gather_p and self.constants.may_leave_range(eqn):  # as `jax.grad`
             eqn = index_maps.as_its_transpose(eqn)
         is_sum = eqn.primitive is lax.reduce_sum_p and slots.are_few(xs[0].slots, count)
         if is_sum and any(xs[0].slots.shape[axis + 1] > 1 for axis in eqn.params["axes"]):

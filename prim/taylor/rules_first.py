@@ -21,7 +21,7 @@ from prim.graph.types import Eqn, Jaxpr, Mask, Value, Values
 from prim.graph.values import present, selected, spread
 from prim.rewriting.transform import rewritten
 from prim.taylor import slots
-from prim.taylor.interpreter import Interpreter
+from prim.taylor.interpreter import Interpreter, runs_a_solver
 from prim.taylor.jet import Jet, Space, jet_or_array, value_of
 
 _AT_ONCE = 64  # directions
@@ -47,6 +47,8 @@ def _has_plain_primal(eqn: Eqn, active: Mask, order: int) -> bool:
     live = tuple(is_active and i >= closed_over for i, is_active in enumerate(active))
     try:
         rule = _rule(eqn, live)
+        if not autodiff.has_forward_mode(eqn) and runs_a_solver(rule, len(live)):
+            return False  # it is taken by nested `jax.grad`
         primal = jaxprs.dce(rule, tuple(i < len(eqn.outvars) for i in range(len(rule.outvars))))
         if _calls_itself(eqn, live, primal, rule):
             return inside(rule, order - 1)
@@ -58,8 +60,11 @@ def _has_plain_primal(eqn: Eqn, active: Mask, order: int) -> bool:
 
 
 def _is_users(eqn: Eqn) -> bool:
-    is_custom = bodies.form_of(eqn) is Form.CUSTOM and bodies.source_of(eqn) is not None
-    return is_custom and has_own_rule(eqn) and not bodies.is_plain(eqn)
+    """JAX's private functions, which no user can wrap, have rules that agree with their primals."""
+    if bodies.form_of(eqn) is not Form.CUSTOM or (source := bodies.source_of(eqn)) is None:
+        return False
+    is_private = bodies.is_named_by_jax(eqn) and source.func_name.startswith("_")
+    return not is_private and has_own_rule(eqn) and not bodies.is_plain(eqn)
 
 
 def _rule(eqn: Eqn, live: Mask) -> Jaxpr:

@@ -14,7 +14,7 @@ with jax.enable_x64():
     CASES = comparison.cases()
 
 
-@pytest.mark.sweep(60)
+@pytest.mark.sweep(140)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: str(case)[-150:])
 def test_prim_agrees_with_jax(case, x64):
     if not comparison.check(case):

@@ -253,7 +253,7 @@ def test_errors_name_the_remedy():
     for error, message, call in [
         (ValueError, "3 rows and 2 columns", lambda: prim.factorize(eye[:, :2])),
         (TypeError, "Give a BCOO", lambda: prim.factorize("matrix")),
-        (TypeError, "Give a real one", lambda: prim.factorize(1j * eye)),
+        (TypeError, "as the real", lambda: prim.factorize(1j * eye)),
         (ValueError, "not symmetric", lambda: prim.factorize(BCOO.fromdense(np.tri(3)), True)),
         (ValueError, r"shape \(4,\), but .* \(3,\)", lambda: prim.factorize(eye).solve(np.ones(4))),
         (ValueError, "b has the shape {'x'", lambda: prim.factorize(eye).solve({"x": np.ones(3)})),

@@ -67,7 +67,7 @@ def test_a_linear_gaussian_model_is_exact_to_order_3():
 
 
 @pytest.mark.parametrize("modes", ["fr", "rr", "ff", "rrr", "taylor", "in a scan"])
-@pytest.mark.sweep(6)
+@pytest.mark.sweep(0)
 def test_higher_orders_of_a_poisson_model(modes):
     y, u0 = counts(), np.zeros(N)
     ours, theirs = lambda t: prim.laplace_marginal(walk)(u0, t, y), dense(walk, u0, -0.5, y)
@@ -148,7 +148,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("f", SPELLINGS, ids=lambda f: f.__name__)
-@pytest.mark.sweep(3)
+@pytest.mark.sweep(6)
 def test_a_spelling(f):
     y, u0 = counts(), np.zeros(N)
     found = jax.jit(jax.value_and_grad(prim.laplace_marginal(f), 1))(u0, 0.3, y)

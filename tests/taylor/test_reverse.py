@@ -30,7 +30,7 @@ cube_root.defvjp(lambda a: (cube_root(a),) * 2, backward)
 
 
 def test_an_ode():
-    value, gradient, total = prim.value_grad_laplacian(decay, argnums=(0, 1))(0.5, 3.0)
+    value, gradient, total = jax.jit(prim.value_grad_laplacian(decay, argnums=(0, 1)))(0.5, 3.0)
     np.testing.assert_allclose([value, *gradient, total], np.array([3, -6, 1, 12]) / np.e, 1e-6)
 
 

@@ -14,7 +14,7 @@ from prim.graph.types import Jaxpr, PyTree
 from prim.rewriting.transform import rewritten
 from prim.sparse.api import Derivative
 from prim.sparse.linear_maps import in_both_modes
-from prim.sparse.lowering.foreign import opened
+from prim.sparse.lowering.foreign import without_sparse_products
 from prim.sparse.matrices import LowRank, Structure
 
 
@@ -46,7 +46,7 @@ class Joint:
         self.latent, count = latent, len(latent.shapes)
         self._dtypes = [aval.dtype for aval in jaxpr.in_avals[-count:]]
         self.dtype, jaxpr = jnp.result_type(*self._dtypes), jaxprs.dce(jaxpr, effects=False)
-        jaxpr = in_both_modes(opened(jaxpr))
+        jaxpr = in_both_modes(without_sparse_products(jaxpr))
         self._repaired = rewritten(jaxpr)
         plain = lambda u, parameters: jaxprs.evaluate(jaxpr, parameters + jax.tree.leaves(u))[0]
         hessian = Derivative(name, plain, 2, 0, True, False, low_rank=True)

@@ -22,7 +22,7 @@ from prim.graph.calls import is_region
 from prim.graph.constants import Constants
 from prim.graph.dataflow import active_variables
 from prim.graph.traits import Form
-from prim.graph.types import Array, Eqn, Jaxpr, Mask, Value, Values
+from prim.graph.types import Array, Eqn, Jaxpr, Mask, Values
 from prim.graph.values import merge, selected
 from prim.sparse import limits, linear_maps
 from prim.sparse.assembly import preparation
@@ -39,7 +39,7 @@ _mark.def_abstract_eval(lambda a, y, **_: a)
 _mark.def_impl(lambda a, y, **_: a)
 
 
-def _mark_jvp(xs: Values, tangents: Values, order: int, place: int) -> tuple[Value, Value]:
+def _mark_jvp(xs: Values, tangents: Values, order: int, place: int) -> tuple[Array, Array]:
     a, y = tangents
     if type(a) is ad.Zero or type(y) is ad.Zero:
         return xs[0], a
@@ -64,7 +64,7 @@ def hessian(jaxpr: Jaxpr, args: Values, active: Mask, seeds: list[Blocks]) -> li
         mark = lambda v, y: _mark.bind(y, y, order=0, place=numbers[v]) if v in smooth else y
         return list(map(mark, eqn.outvars, jaxprs.bind(eqn, xs)))
 
-    def gradient(*xs: Value) -> Values:
+    def gradient(*xs: Array) -> Values:
         f = lambda *some: jaxprs.evaluate(
             jaxpr, merge(some, active, xs), jaxprs.keeping_sources(marking)
         )

@@ -2,25 +2,29 @@
 
 import math
 from dataclasses import replace
+from typing import TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
 from prim.graph.index_maps import IndexMap, grid, narrowest, numpy_for, raveled, unraveled
-from prim.graph.types import Eqn, Shape, Value
+from prim.graph.types import Array, Eqn, Numbers, Shape
 from prim.sparse import limits
 from prim.sparse.blocks import Blocks
-from prim.sparse.indices import is_static, join, sampled, take
+from prim.sparse.indices import Index, is_static, join, sampled, take
 
 # Where no more than this share of a long dense axis is other than 0, it is made sparse.
 _THIN, _LONG = 1 / 8, 16
 
 
-def _varying(array: Value) -> list[int]:
+_Kind = TypeVar("_Kind", Array, np.ndarray)
+
+
+def _varying(array: Numbers) -> list[int]:
     return [axis for axis, n in enumerate(np.shape(array)) if n != 1]
 
 
-def _own_axis(coordinate: Value, size: int) -> int | None:
+def _own_axis(coordinate: Numbers, size: int) -> int | None:
     """The axis whose own coordinate this is, if it is one."""
     axes = _varying(coordinate)
     is_own = len(axes) == 1 and is_static(coordinate) and coordinate.size == size
@@ -31,11 +35,11 @@ def is_thin(mask: np.ndarray, share: float = _THIN) -> bool:
     return mask.size > _LONG and int(np.count_nonzero(mask)) <= share * mask.size
 
 
-def _any_but(mask: Value, axes: list[int]) -> Value:
+def _any_but(mask: _Kind, axes: list[int]) -> _Kind:
     return mask.any(tuple(a for a in range(mask.ndim) if a not in axes), keepdims=True)
 
 
-def masked(term: Blocks, mask: Value, zeroes: bool = True) -> Blocks:
+def masked(term: Blocks, mask: Numbers, zeroes: bool = True) -> Blocks:
     """The term where a mask of the value's rank is true. What is known to be false is dropped.
 
     If `zeroes` is false, the caller sees to it that the rest of the masked entries are 0.
@@ -98,8 +102,8 @@ def moved(term: Blocks, origins: IndexMap, shape: Shape) -> Blocks:
 
 
 def _within_blocks(
-    term: Blocks, coordinates: list[Value], valid: Value, dense: list[int], shape: Shape
-) -> tuple[Value, np.ndarray]:
+    term: Blocks, coordinates: list[Index], valid: Index, dense: list[int], shape: Shape
+) -> tuple[Array, np.ndarray]:
     """The data and the support, moved along the dense axes."""
     (count, width), sizes = term.data.shape[:2], term.data.shape[2:]
     if any(len(c) != 1 or not is_static(c) for c in coordinates):  # each block in its own way
@@ -122,7 +126,7 @@ def _within_blocks(
     edges = [(s.start, n - s.stop) for s, n in zip(box, shape)]
     inside = tuple(s.stop - s.start for s in box)
 
-    def move(x: Value) -> Value:
+    def move(x: _Kind) -> _Kind:
         xp, lead = np if isinstance(x, np.ndarray) else jnp, x.shape[: x.ndim - len(sizes)]
         x = xp.broadcast_to(_reindexed(x, coordinates, len(shape)), (*lead, *inside))
         return xp.pad(x, [(0, 0)] * len(lead) + edges) if inside != shape else x
@@ -130,7 +134,7 @@ def _within_blocks(
     return move(term.data), move(term.support)
 
 
-def _reindexed(x: Value, coordinates: list[np.ndarray], rank: int) -> Value:
+def _reindexed(x: Numbers, coordinates: list[np.ndarray], rank: int) -> Numbers:
     """`x[..., *coordinates]`, as slices and a transpose where each has an axis of its own."""
     lead, axes = x.ndim - len(coordinates), list(map(_varying, coordinates))
     shape = np.broadcast_shapes((1,) * rank, *(c.shape for c in coordinates))

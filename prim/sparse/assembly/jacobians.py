@@ -16,7 +16,7 @@ from prim.graph.dataflow import is_copy
 from prim.graph.environment import Environment
 from prim.graph.linearity import data_places
 from prim.graph.traits import Calculus, Layout, primitive_traits
-from prim.graph.types import Atom, Eqn, Jaxpr, Value, Values
+from prim.graph.types import Array, Atom, Eqn, Jaxpr, Values
 from prim.sparse import limits
 from prim.sparse.assembly import indexing
 from prim.sparse.blocks import Blocks, simplified
@@ -63,7 +63,7 @@ class Linear:
         found = self._values.compute(atom, self._apply)
         return found if isinstance(found, Jacobian) else Jacobian()
 
-    def _read(self, atom: Atom) -> Value:
+    def _read(self, atom: Atom) -> Array:
         """As a NumPy array if it is a constant."""
         value = self._constants.value(atom)
         return jnp.asarray(self._values.read(atom)) if value is None else value
@@ -138,7 +138,7 @@ def _summed(term: Blocks, eqn: Eqn) -> Blocks:
     return replace(summed, summed_at=eqn, is_sum=True) if len(at) < len(term.at) else summed
 
 
-def total(x: Value, axes: Sequence[int]) -> Value:
+def total(x: Array, axes: Sequence[int]) -> Array:
     """The sum over some axes."""
     count = math.prod(x.shape[axis] for axis in axes)
     if not 0 < count <= _SMALL + 1:
@@ -148,7 +148,7 @@ def total(x: Value, axes: Sequence[int]) -> Value:
     return sum(terms[1:], terms[0])
 
 
-def contracted(a: Value, own: list[str], b: Value, other: list[str], out: list[str]) -> Value:
+def contracted(a: Array, own: list[str], b: Array, other: list[str], out: list[str]) -> Array:
     """An einsum of two arrays, by lists of labels."""
     sizes = dict(zip(own + other, a.shape + b.shape))
     summed = [label for label in sizes if label not in out]
@@ -157,7 +157,7 @@ def contracted(a: Value, own: list[str], b: Value, other: list[str], out: list[s
         return jnp.einsum(a, numbers[0], b, numbers[1], numbers[2], precision="highest")
     labels = out + summed
 
-    def lifted(x: Value, own: list[str]) -> Value:
+    def lifted(x: Array, own: list[str]) -> Array:
         x = x.transpose([own.index(label) for label in labels if label in own])
         return x.reshape([sizes[label] if label in own else 1 for label in labels])
 
@@ -165,7 +165,7 @@ def contracted(a: Value, own: list[str], b: Value, other: list[str], out: list[s
 
 
 def _multiplied(
-    term: Blocks, eqn: Eqn, i: int, matrix: Value, factor_support: np.ndarray
+    term: Blocks, eqn: Eqn, i: int, matrix: Array, factor_support: np.ndarray
 ) -> Blocks:
     """The term of a `dot_general`'s i-th operand, times the other, which has this support."""
     labels: list[list[str]] = []

@@ -18,7 +18,7 @@ from prim.graph.batch_axes import batch_axes_of
 from prim.graph.bodies import form_of
 from prim.graph.dataflow import among, is_inexact, variables
 from prim.graph.traits import Layout, primitive_traits
-from prim.graph.types import Array, Atom, Eqn, Jaxpr, Value, Values, Var
+from prim.graph.types import Array, Atom, Eqn, Jaxpr, Values, Var
 from prim.sparse import tiling
 from prim.sparse.indices import take
 
@@ -165,7 +165,7 @@ class _Chains:
         own = dict(zip(link.eqn.params["broadcast_dimensions"], link.eqn.invars[0].aval.shape))
         return x.aval.shape[2:] == out.aval.shape[1:] and own.get(1, 1) == 1 < x.aval.ndim
 
-    def run(self, *args: Value) -> Values:
+    def run(self, *args: Array) -> Values:
         self._values = jaxprs.Bindings(self._jaxpr, args)
 
         def apply(eqn: Eqn, xs: Values) -> Values:
@@ -183,7 +183,7 @@ class _Chains:
         to = jnp.arange(len(zeros), dtype=np.int32)
         return jnp.moveaxis(self._added(var, zeros, to, "promise_in_bounds"), 0, link.axis)
 
-    def _added(self, var: Var, total: Value, to: Value, mode: Value) -> Array:
+    def _added(self, var: Var, total: Array, to: Array, mode: str) -> Array:
         """The total, with each of the variable's rows added to the row that `to` names."""
         link, devices = self._links[var], tiling.devices()
         runs = len(to := jnp.reshape(to, (-1, link.unit)))
@@ -200,7 +200,7 @@ class _Chains:
         return tiling.accumulated(add, jnp.asarray(total), count)
 
     def _rows(
-        self, atom: Atom, axis: int, at: Array, unit: int, known: dict[Hashable, Value]
+        self, atom: Atom, axis: int, at: Array, unit: int, known: dict[Hashable, Values]
     ) -> Array:
         """The runs of `unit` rows that have these numbers."""
         if not (link := self._along(atom, axis)):
@@ -211,7 +211,7 @@ class _Chains:
             known[key] = self._results(link, at, unit, known)
         return known[key][link.eqn.outvars.index(atom)]
 
-    def _results(self, link: _Link, at: Array, unit: int, known: dict[Hashable, Value]) -> Values:
+    def _results(self, link: _Link, at: Array, unit: int, known: dict[Hashable, Values]) -> Values:
         eqn, count = link.eqn, len(at) * unit
         x, out = eqn.invars[0], eqn.outvars[0].aval
         if _by_rows(eqn) and 0 in link.axes:

@@ -21,7 +21,7 @@ def implementation_of(eqn: Eqn) -> Jaxpr | None:
     return None if is_itself or len(body.outvars) != len(eqn.outvars) else body
 
 
-def opened(jaxpr: Jaxpr) -> Jaxpr:
+def without_sparse_products(jaxpr: Jaxpr) -> Jaxpr:
     """With each product of a `BCOO` in JAX's primitives. Its own transpose fails under `vmap`."""
     is_product = lambda eqn: eqn.primitive is bcoo_dot_general_p
     if not any(map(is_product, walker.equations(jaxpr))):

@@ -13,7 +13,7 @@ from jax import lax
 
 from prim.graph.dataflow import is_inexact
 from prim.graph.traits import Layout, primitive_traits
-from prim.graph.types import Array, Eqn, Jaxpr, Value, Values
+from prim.graph.types import Array, Eqn, Jaxpr, Values
 from prim.graph.values import add_all
 
 _POOLINGS = {
@@ -70,7 +70,7 @@ def _pooled(eqn: Eqn, *xs: Array) -> Values:
     geometry = [params[name] for name in _POOLING_GEOMETRY.split()]
     window, out = params["window_dimensions"], eqn.outvars[0].aval.shape
     slices = lambda x: (y for _, y in _shifted(x, fill, window, geometry, out)) if x.ndim else [x]
-    terms: list[Value] = [y for x in xs for y in slices(x)]
+    terms: list[Array] = [y for x in xs for y in slices(x)]
     return [reduce(combine, terms)] * len(eqn.outvars)
 
 
