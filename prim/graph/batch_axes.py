@@ -103,12 +103,10 @@ def has_own_rule(eqn: Eqn) -> bool:
     """Whether its derivative is a rule that may depend on more than its body does.
 
     That of a private op of ours may: a determinant is read off factors, and moves with the matrix.
-    So may one of JAX's: only the rule of `custom_root` reads its function's parameters.
     """
     if call := call_of(eqn):
         return call.has_rule and (not call.is_ours or call.name.startswith("_"))
-    is_known = bodies.form_of(eqn) is Form.CUSTOM and library.function_of(eqn)
-    return eqn.primitive is not lax.linear_solve_p and not is_known
+    return eqn.primitive is not lax.linear_solve_p and not library.has_jax_rule(eqn)
 
 
 def _by_table(eqn: Eqn, rule: axes.AxisRule) -> list[Sources]:

@@ -16,7 +16,7 @@ from jax import lax
 from prim.graph import autodiff, bodies, walker
 from prim.graph.bodies import bodies_of, form_of, once_for_each_body
 from prim.graph.compat import Settings
-from prim.graph.dataflow import is_copy, is_inexact
+from prim.graph.dataflow import is_copy, is_inexact, variables
 from prim.graph.traits import Form, Layout, primitive_traits
 from prim.graph.types import Aval, Eqn, Jaxpr, Literal, Value
 
@@ -52,6 +52,14 @@ def function_of(eqn: Eqn) -> str | None:
         return name if norm_of(eqn) else None
     name = name.lstrip("_").removesuffix("_impl")
     return name if name in _HOMES and _is_the_same(eqn, name) else None
+
+
+def has_jax_rule(eqn: Eqn) -> bool:
+    """Whether it has JAX's rule for its own body. That of `custom_root` reads other operands."""
+    if form_of(eqn) is not Form.CUSTOM or not (_name(eqn).startswith("_") or function_of(eqn)):
+        return False
+    (body,) = bodies_of(eqn)
+    return set(body.invars) <= set(variables([x for step in body.eqns for x in step.invars]))
 
 
 @once_for_each_body

@@ -1,15 +1,26 @@
 """CHOLMOD's supernodal Cholesky factorisation, from CVXOPT, which the `cholmod` extra installs."""
 
 import ctypes
+import os
 import threading
 from functools import cached_property
 
 import numpy as np
-from cvxopt import cholmod, matrix, spmatrix
 from scipy import sparse
 
 from prim.host.panels import Panels
 from prim.host.pattern import Pattern, inverted
+
+# CVXOPT's OpenBLAS is old. It takes a newer x86 processor for one of 2004, and runs at half speed.
+_features = np.show_config("dicts").get("SIMD Extensions", {})
+_has_avx2 = {"AVX2", "X86_V3"} & {*_features.get("baseline", ()), *_features.get("found", ())}
+if _is_ours := _has_avx2 and "OPENBLAS_CORETYPE" not in os.environ:
+    os.environ["OPENBLAS_CORETYPE"] = "Haswell"
+try:
+    from cvxopt import cholmod, matrix, spmatrix
+finally:
+    if _is_ours:
+        del os.environ["OPENBLAS_CORETYPE"]
 
 _SIZES = {"n", "minor", "nzmax", "nsuper", "ssize", "xsize", "maxcsize", "maxesize"}
 _FIELDS = """n minor Perm ColCount IPerm nzmax p i x z nz next prev nsuper ssize xsize maxcsize

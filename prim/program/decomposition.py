@@ -8,13 +8,12 @@ from jax import lax
 from prim.core.errors import listing
 from prim.core.op import registry
 from prim.graph import compat, jaxprs, tracing, walker
-from prim.graph.bodies import bodies_of, form_of, is_group, with_bodies
+from prim.graph.bodies import bodies_of, is_group, with_bodies
 from prim.graph.calls import call_of
 from prim.graph.cse import cse
 from prim.graph.dataflow import is_inexact
 from prim.graph.equations import name_of
-from prim.graph.library import function_of
-from prim.graph.traits import Form
+from prim.graph.library import has_jax_rule
 from prim.graph.types import Eqn, Jaxpr, Values
 from prim.graph.values import merge, selected
 from prim.program.program import Program, frame_of
@@ -76,8 +75,7 @@ def decompose(p: Program, blacklist: Iterable[str] = (), whitelist: Iterable[str
         if is_group(eqn) or name in kept or not is_chosen:
             return None
         if call is None:  # a user's custom rule stays with their function
-            is_known = form_of(eqn) is Form.CUSTOM and function_of(eqn)
-            return walker.walk(bodies_of(eqn)[0], xs, open_up) if is_known else None
+            return walker.walk(bodies_of(eqn)[0], xs, open_up) if has_jax_rule(eqn) else None
         if call.role == "op":  # its body would pass on derivatives that the op ignores
             held = [is_inexact(a) and not d for a, d in zip(call.in_avals, call.differentiable())]
             xs = merge(map(lax.stop_gradient, selected(xs, held)), held, xs)

@@ -60,11 +60,8 @@ def _has_plain_primal(eqn: Eqn, active: Mask, order: int) -> bool:
 
 
 def _is_users(eqn: Eqn) -> bool:
-    """JAX's private functions, which no user can wrap, have rules that agree with their primals."""
-    if bodies.form_of(eqn) is not Form.CUSTOM or (source := bodies.source_of(eqn)) is None:
-        return False
-    is_private = bodies.is_named_by_jax(eqn) and source.func_name.startswith("_")
-    return not is_private and has_own_rule(eqn) and not bodies.is_plain(eqn)
+    is_custom = bodies.form_of(eqn) is Form.CUSTOM and bodies.source_of(eqn) is not None
+    return is_custom and has_own_rule(eqn) and not bodies.is_plain(eqn)
 
 
 def _rule(eqn: Eqn, live: Mask) -> Jaxpr:
