@@ -2,7 +2,7 @@
 
 python benchmarks/factorizations.py [newton | logdet | brusselator] [SIZE ...]
 
-It needs the extra `bench`. sparsax, splineax and asdex are measured where they are installed.
+It needs the extra `bench`. sparsax is measured if it is installed.
 """
 
 import contextlib

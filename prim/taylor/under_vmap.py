@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import unmapped_aval
 
@@ -65,11 +66,13 @@ class _Tiled(_Operator):
         size, most = self.size, tile_size("auto", self.each.body(), self.size, self.batched)
         if not isinstance(size, int) or most >= size:
             return self._mapped(self.each.run, *xs)
-        tile = next(n for n in range(most, 0, -1) if size % n == 0)
+        steps = -(-size // most)
+        numbers = np.arange(steps * -(-size // steps)).reshape(steps, -1)
+        is_even, again = numbers.size == size, numbers.clip(max=size - 1)  # the last fills its tile
+        cut = lambda x: x.reshape(*numbers.shape, *x.shape[1:]) if is_even else x[again]
         step = lambda tiles: self._mapped(self.each.run, *merge(tiles, self.batched, xs))
-        tiles = [x.reshape(size // tile, tile, *x.shape[1:]) for x in selected(xs, self.batched)]
-        pairs = zip(lax.map(step, tiles), self.out_axes)
-        return [y[0] if axis is None else lax.collapse(y, 0, 2) for y, axis in pairs]
+        pairs = zip(lax.map(step, list(map(cut, selected(xs, self.batched)))), self.out_axes)
+        return [y[0] if axis is None else lax.collapse(y, 0, 2)[:size] for y, axis in pairs]
 
 
 def in_tiles(operator: Callable[[], Any], f: Jaxpr, directions: int) -> Any:
