@@ -60,11 +60,9 @@ def factor_of(
     dtype, size, update = data.dtype, sides.rows.size, None
     data, indices = wide(data), jnp.asarray(indices)
     if isinstance(matrix, LowRank):
-        left, right, matrix = (
-            matrix.left.astype(data.dtype),
-            matrix.right.astype(data.dtype),
-            matrix.sparse,
-        )
+        left = matrix.left.astype(data.dtype)
+        right = matrix.right.astype(data.dtype)
+        matrix = matrix.sparse
         if left.size:
             data, indices, update = woodbury(data, indices, left, right, is_positive)
     logdet = sparse_logdet(data, indices, size, is_positive and update is None)

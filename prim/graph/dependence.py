@@ -223,10 +223,8 @@ def _before_a_write(eqn: Eqn, i: int, out: np.ndarray, read: Reader) -> np.ndarr
     coordinates, valid = index_maps.targets(eqn, read)
     if i:
         return out[*(c if n != 1 else 0 for c, n in zip(coordinates, out.shape))] & valid
-    kept, (valid, *at) = (
-        np.ones(shape_of(eqn.invars[0]), bool),
-        np.broadcast_arrays(valid, *coordinates),
-    )
+    kept = np.ones(shape_of(eqn.invars[0]), bool)
+    (valid, *at) = np.broadcast_arrays(valid, *coordinates)
     kept[tuple(c[valid] for c in at)] = not valid.any()
     return out & narrowest(kept)
 

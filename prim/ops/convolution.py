@@ -134,10 +134,8 @@ def _parsed(
             f"{op}: groups is {groups}, but x has {x[layout.channel]} channels and weight has "
             f"shape {weight}. Use a count that divides the channels and weight's first axis."
         )
-    stride, dilation = (
-        per_axis(op, "stride", stride, rank),
-        per_axis(op, "dilation", dilation, rank),
-    )
+    stride = per_axis(op, "stride", stride, rank)
+    dilation = per_axis(op, "dilation", dilation, rank)
     dilation = (1,) * rank if is_named(padding, "SAME") else dilation
     padding = padding_of(op, padding, layout, layout.sizes(x), weight[2:], stride)
     return layout, stride, padding, dilation, groups

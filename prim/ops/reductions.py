@@ -133,10 +133,8 @@ def trace(x: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     >>> print(prim.trace([[1.0, 2.0], [3.0, 4.0]]))
     5.0
     """
-    first, second = (
-        one_axis("trace", axis1, x.ndim, "axis1"),
-        one_axis("trace", axis2, x.ndim, "axis2"),
-    )
+    first = one_axis("trace", axis1, x.ndim, "axis1")
+    second = one_axis("trace", axis2, x.ndim, "axis2")
     if first == second:
         raise ValueError(
             f"trace: axis1 and axis2 are both axis {first} of x, whose shape is {x.shape}. "

@@ -172,10 +172,8 @@ def log_of_summed_exponentials(eqn: Eqn, around: Environment) -> Value:
     if eqn.primitive is not lax.log_p:
         return None
     atom = around.before(eqn.invars[0], lax.abs_p, lax.broadcast_in_dim_p)
-    total, exponential = (
-        around.producer(atom, lax.reduce_sum_p),
-        around.chain(atom, lax.reduce_sum_p, lax.exp_p),
-    )
+    total = around.producer(atom, lax.reduce_sum_p)
+    exponential = around.chain(atom, lax.reduce_sum_p, lax.exp_p)
     if not total or not exponential or is_complex(atom.aval):
         return None
     if not total.params["axes"] or atom.aval.size != eqn.outvars[0].aval.size:

@@ -203,8 +203,6 @@ def _exponential(name: str, x: Array) -> _Scaled:
         return _Scaled(ops.expm1(x) - jnp.expm1(-scale), scale)
     if name not in ("cosh", "sinh"):
         return _Scaled(jnp.exp(x), scale)
-    rest, (same, other) = (
-        jnp.exp(-2 * scale),
-        (jnp.cosh(x), jnp.sinh(x))[:: 1 if name == "cosh" else -1],
-    )
+    rest = jnp.exp(-2 * scale)
+    (same, other) = (jnp.cosh(x), jnp.sinh(x))[:: 1 if name == "cosh" else -1]
     return _Scaled(same * ((1 + rest) / 2) + other * (jnp.sign(shift) * (1 - rest) / 2), scale)

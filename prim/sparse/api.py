@@ -214,10 +214,8 @@ class Derivative:
 
         def compute(jaxpr: Jaxpr, args: Values) -> tuple[Values, Values]:
             is_aux = tuple(i >= results for i in range(len(jaxpr.outvars)))
-            aux, (f, active) = (
-                jaxprs.evaluate(jaxprs.dce(jaxpr, is_aux), args),
-                _without_aux(jaxpr, point),
-            )
+            aux = jaxprs.evaluate(jaxprs.dce(jaxpr, is_aux), args)
+            (f, active) = _without_aux(jaxpr, point)
             with Settings.current().lenient().entered():
                 if self._low_rank:
                     return self._split(f, args, active), aux

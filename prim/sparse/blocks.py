@@ -130,10 +130,8 @@ class Blocks:
         """The same numbers among zeros, with these axes dense too."""
         for axis in set(axes) & set(self.at):
             flat = replace(self, at={a: c for a, c in self.at.items() if a != axis})
-            place, is_here = (
-                flat.place_of(axis),
-                self.at[axis][:, None] == np.arange(self.shape[axis]),
-            )
+            place = flat.place_of(axis)
+            is_here = self.at[axis][:, None] == np.arange(self.shape[axis])
             others = [k + 1 for k in range(self.support.ndim + 1) if k != place]
             data = jnp.where(
                 jnp.expand_dims(is_here, others), jnp.expand_dims(self.data, place + 1), 0

@@ -239,10 +239,8 @@ def _by_arrays(
         shape = jaxpr.out_avals[k].shape
         coordinates = unraveled((rows[some] - outs[k]).astype(np.int32), shape)
         at = {axis: c for axis, c in enumerate(coordinates) if shape[axis] != 1}
-        ones, column = (
-            (1,) * (1 + len(shape) - len(at)),
-            (columns[some] - firsts[i]).astype(np.int32),
-        )
+        ones = (1,) * (1 + len(shape) - len(at))
+        column = (columns[some] - firsts[i]).astype(np.int32)
         x = Input(i, xs[i].size, 1)
         found.append(
             (k, Blocks(shape, at, (x,), (column,), data.reshape(-1, *ones), np.ones(ones, bool)))

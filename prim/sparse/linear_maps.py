@@ -190,10 +190,8 @@ def by_matrices(
             )
             if not support.any():
                 continue
-            start, mixed = (
-                int(np.searchsorted(used, columns.flat[0])),
-                [a for a in range(columns.ndim) if a not in rows],
-            )
+            start = int(np.searchsorted(used, columns.flat[0]))
+            mixed = [a for a in range(columns.ndim) if a not in rows]
             matrix = matrices[r][start : start + columns.size]
             matrix = matrix if support.all() else jnp.where(support, matrix, 0)
             out = list(range(matrix.ndim - 1))

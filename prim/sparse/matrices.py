@@ -183,10 +183,8 @@ class LowRank:
 
     def __matmul__(self, v: PyTree) -> PyTree:
         """Its product with a v of the point's structure."""
-        (data, indices), flat = (
-            self.sides.entries(self.sparse),
-            self.sides.columns.flat("@", "v", v),
-        )
+        (data, indices) = self.sides.entries(self.sparse)
+        flat = self.sides.columns.flat("@", "v", v)
         terms = data * flat.at[indices[:, 1]].get(mode="fill", fill_value=0)
         rest = jnp.linalg.multi_dot([self.left, self.right.T, flat], precision="highest")
         return self.sides.rows.shaped(rest.at[indices[:, 0]].add(terms, mode="drop"))

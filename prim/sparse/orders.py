@@ -136,10 +136,8 @@ def _raised(term: Blocks, indices: list[Index], slope: Blocks) -> Blocks:
         inputs[k] = Input(inputs[k].place, inputs[k].count * inputs[k].width, 1)
     at |= {term.dense[a - 1 - order]: c for a, c in slope.at.items() if a > order}
     own = np.expand_dims(term.support.any(tuple(a - 1 for a in slope.at if a)), split)
-    data, support = (
-        jnp.expand_dims(data, [k + 2 for k in split]),
-        np.expand_dims(support, tuple(k + 1 for k in split)),
-    )
+    data = jnp.expand_dims(data, [k + 2 for k in split])
+    support = np.expand_dims(support, tuple(k + 1 for k in split))
     return Blocks(
         term.shape,
         at,

@@ -93,11 +93,9 @@ def analysed(name: str, request: Request, rows: np.ndarray | None) -> Plan:
     """It is traced by itself, so that no analysis leaves anything in the caller's trace."""
     found: list[results.Entries] = []
     choices = []
-    jaxpr, order, xs = (
-        request.jaxpr,
-        request.order,
-        selected(request.jaxpr.in_avals, request.active),
-    )
+    jaxpr = request.jaxpr
+    order = request.order
+    xs = selected(request.jaxpr.in_avals, request.active)
     if rows is not None:
         jaxpr, order = of_rows(jaxpr, request.active, order, rows)
 

@@ -40,10 +40,8 @@ class Entries(NamedTuple):
         from jax.experimental.sparse import BCOO  # slow to import
 
         every = lambda: jnp.indices(self.shape, np.int32).reshape(len(self.shape), self.data.size).T
-        indices, is_unique = (
-            every() if self.indices is None else self.indices,
-            is_static(self.indices),
-        )
+        indices = every() if self.indices is None else self.indices
+        is_unique = is_static(self.indices)
         return BCOO((self.data, indices), shape=self.shape, unique_indices=is_unique)  # type: ignore[arg-type]
 
 

@@ -29,10 +29,8 @@ def with_reverse_mode(jaxpr: Jaxpr, active: Mask) -> LinearMap | None:
     )
     if not (end := max((k + 1 for k, eqn in enumerate(jaxpr.eqns) if has_loop(eqn)), default=0)):
         return None
-    made, varying = (
-        {v for e in jaxpr.eqns[:end] for v in e.outvars},
-        active_variables(jaxpr, active),
-    )
+    made = {v for e in jaxpr.eqns[:end] for v in e.outvars}
+    varying = active_variables(jaxpr, active)
     used = variables([*(x for eqn in jaxpr.eqns[end:] for x in eqn.invars), *jaxpr.outvars])
     cut = [v for v in dict.fromkeys(used) if v in made]
     head = jaxprs.dce(compat.build_jaxpr(jaxpr, outvars=cut, eqns=jaxpr.eqns[:end]))

@@ -82,10 +82,8 @@ def _step_jvp(space: Space, slots: Slots, primals: Value, tangents: Value) -> Va
     z = _slope(space, f_prime, powers)
     if len(f) > space.order and not compact(d_parameters):
         moved, moved_top = _substitute(space, slots, f_prime[1:], powers, top)
-        moved, moved_top = (
-            [space.dot([c], [space.lift(dx)]) for c in moved],
-            space.dot([moved_top], [dx]),
-        )
+        moved = [space.dot([c], [space.lift(dx)]) for c in moved]
+        moved_top = space.dot([moved_top], [dx])
     else:
         moved, moved_top = _substitute(space, slots, df, powers, top)
     moved = [add_all([c, space.dot(z[k::-1], d_along)]) for k, c in enumerate(moved)]

@@ -297,10 +297,8 @@ class Expansion:
         total = jnp.zeros((), jnp.result_type(*map(value_of, jets)))
         for seed, jet in zip(seeds, jets):
             if isinstance(seed, Jet) and jet.along[0] is not None:
-                own, first = (
-                    space.rows(seed.along[0]),
-                    slots.realigned(jet, seed.slots, count).along[0],
-                )
+                own = space.rows(seed.along[0])
+                first = slots.realigned(jet, seed.slots, count).along[0]
                 terms = jnp.where(own != 0, first, 0)
                 total += space.weighted(terms, seed.slots).sum()
         return total

@@ -80,10 +80,8 @@ def approximation(joint: Joint, start: Array, parameters: list[Array]) -> tuple[
     with Settings.current().lenient().entered():
         found = search(joint, *lax.stop_gradient((start, parameters)))
         u = _mode(joint, found.at.u, parameters, found.curvature)
-        factor, nan = (
-            _factor(joint, u, parameters, found.curvature),
-            jnp.where(found.converged, 1, np.nan),
-        )
+        factor = _factor(joint, u, parameters, found.curvature)
+        nan = jnp.where(found.converged, 1, np.nan)
         value = joint.value(u, parameters) + (factor.logdet() - len(u) * math.log(2 * math.pi)) / 2
         mode = joint.shaped(u * nan)
         return value * nan, Posterior(

@@ -180,10 +180,8 @@ def _multiplied(
     is_sum = any(label not in out for label in at)
     if is_sum and indexing.is_thin(factor_support, 1 / 2):  # then its free axes are sparse too
         factor_support = np.broadcast_to(factor_support, matrix.shape)
-        shared, its_own = (
-            [label for label in other if label in at],
-            [x for x in other if x not in own],
-        )
+        shared = [label for label in other if label in at]
+        its_own = [x for x in other if x not in own]
         sizes = tuple(factor_support.shape[other.index(label)] for label in shared)
         pattern = factor_support.any(
             tuple(a for a, x in enumerate(other) if x in dense), keepdims=True

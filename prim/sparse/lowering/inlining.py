@@ -53,10 +53,8 @@ def replaced(jaxpr: Jaxpr, active: Mask, rule: Rule, is_linear: bool = False) ->
         reached = set(selected(jaxpr.invars, active))
 
         def apply(eqn: Eqn, xs: Values) -> Values:
-            live, floats = (
-                among(eqn.invars, reached),
-                [v for v in eqn.outvars if is_inexact(v.aval)],
-            )
+            live = among(eqn.invars, reached)
+            floats = [v for v in eqn.outvars if is_inexact(v.aval)]
             if (f := rule(eqn, live) if any(live) and floats else None) is None:
                 reached.update(floats if any(live) and (is_linear or not is_constant(eqn)) else ())
                 return jaxprs.bind(eqn, xs)

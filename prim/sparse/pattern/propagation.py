@@ -228,10 +228,8 @@ class Pattern:
             found = self.sets.over(x, tuple(range(rank, x.ndim)))
             return found.reshape(found.shape[:rank])
         x = self.sets.over(x, tuple(a for a in range(rank, x.ndim) if meets.shape[a] == 1))
-        at, grid = (
-            [c.reshape(-1, *[1] * x.ndim) for c in np.nonzero(meets)],
-            index_maps.grid(x.shape),
-        )
+        at = [c.reshape(-1, *[1] * x.ndim) for c in np.nonzero(meets)]
+        grid = index_maps.grid(x.shape)
         at = [grid[a] if a in own else c for a, c in enumerate(at)]
         numbers = x[*(c if n != 1 else 0 for c, n in zip(at, x.shape))]
         groups, numbers = np.broadcast_arrays(index_maps.raveled(at[:rank], shape[:rank]), numbers)
