@@ -224,7 +224,7 @@ def _before_a_write(eqn: Eqn, i: int, out: np.ndarray, read: Reader) -> np.ndarr
     if i:
         return out[*(c if n != 1 else 0 for c, n in zip(coordinates, out.shape))] & valid
     kept = np.ones(shape_of(eqn.invars[0]), bool)
-    (valid, *at) = np.broadcast_arrays(valid, *coordinates)
+    valid, *at = np.broadcast_arrays(valid, *coordinates)
     kept[tuple(c[valid] for c in at)] = not valid.any()
     return out & narrowest(kept)
 

@@ -33,8 +33,6 @@ _HOMES = {
 }
 # No user can wrap a private function, so for these the name and the file are enough.
 _PRIVATE = {"_logsumexp_impl": "logsumexp", "_softmax": "softmax", "_slogdet_lu": "slogdet"}
-
-
 _ANY_ORDER = hash("an input whose axes may be transposed")
 
 
@@ -56,10 +54,9 @@ def function_of(eqn: Eqn) -> str | None:
 
 def has_jax_rule(eqn: Eqn) -> bool:
     """Whether it has JAX's rule for its own body. That of `custom_root` reads other operands."""
-    if form_of(eqn) is not Form.CUSTOM or not (_name(eqn).startswith("_") or function_of(eqn)):
-        return False
-    (body,) = bodies_of(eqn)
-    return set(body.invars) <= set(variables([x for step in body.eqns for x in step.invars]))
+    is_jax = form_of(eqn) is Form.CUSTOM and (_name(eqn).startswith("_") or bool(function_of(eqn)))
+    read = lambda body: variables([x for step in body.eqns for x in step.invars])
+    return is_jax and all(set(body.invars) <= set(read(body)) for body in bodies_of(eqn))
 
 
 @once_for_each_body

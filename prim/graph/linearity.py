@@ -51,7 +51,5 @@ def _is_linear_jaxpr(jaxpr: Jaxpr, active: Mask) -> bool:
 
 def _fills_with_nonzero(eqn: Eqn) -> bool:
     """Whether a gather gives a constant other than 0 for an index out of range."""
-    fills = (
-        eqn.primitive is lax.gather_p and eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
-    )
-    return fills and eqn.params["fill_value"] != 0
+    fills = eqn.params.get("mode") == lax.GatherScatterMode.FILL_OR_DROP
+    return eqn.primitive is lax.gather_p and fills and eqn.params["fill_value"] != 0

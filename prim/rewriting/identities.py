@@ -159,9 +159,8 @@ def _two_norm_axes(eqn: Eqn) -> tuple[int, ...] | None:
         kept = sorted(batch_axes_of(eqn)[0][0])
         others = [a for _, a in kept]
         axes = tuple(a for a in range(eqn.invars[0].aval.ndim) if a not in others)
-        is_whole = (
-            math.prod(eqn.outvars[0].aval.shape[b] for b, _ in kept) == eqn.outvars[0].aval.size
-        )
+        out = eqn.outvars[0].aval
+        is_whole = math.prod(out.shape[b] for b, _ in kept) == out.size
         return axes if is_euclidean and is_whole and others == sorted(others) else None
     norm = library.norm_of(eqn) if library.function_of(eqn) == "norm" else None
     return norm.axes if norm and norm.order == 2 else None

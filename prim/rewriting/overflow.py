@@ -204,5 +204,5 @@ def _exponential(name: str, x: Array) -> _Scaled:
     if name not in ("cosh", "sinh"):
         return _Scaled(jnp.exp(x), scale)
     rest = jnp.exp(-2 * scale)
-    (same, other) = (jnp.cosh(x), jnp.sinh(x))[:: 1 if name == "cosh" else -1]
+    same, other = (jnp.cosh(x), jnp.sinh(x))[:: 1 if name == "cosh" else -1]
     return _Scaled(same * ((1 + rest) / 2) + other * (jnp.sign(shift) * (1 - rest) / 2), scale)

@@ -396,11 +396,8 @@ def _taylor(function: Primitive | str, params: Value, x: float, count: int) -> l
     def loop(*_: object) -> list[Series]:
         raise NoSeries
 
-    f = (
-        registry()[function]
-        if isinstance(function, str)
-        else partial(function.bind, **dict(params))
-    )
+    bound = lambda primitive: partial(primitive.bind, **dict(params))
+    f = registry()[function] if isinstance(function, str) else bound(function)
 
     def coefficients() -> Values:
         line, at = Line(Tangents(loop, False)), jnp.full((), x, np.float64)

@@ -207,10 +207,8 @@ class _Run:
         if is_choice(eqn):
             return either([both(1, ~xs[0]), both(2, xs[0])])
         if selects is Selects.CASE:
-            cases = (
-                both(i, is_case(xs[0], i - 1)) for i in range(1, len(xs)) if masks[i] is not None
-            )
-            return both(0, either(cases))
+            masked = (i for i in range(1, len(xs)) if masks[i] is not None)
+            return both(0, either(both(i, is_case(xs[0], i - 1)) for i in masked))
         if selects is Selects.POSITIVE:
             return xs[0] < 0
         if selects is Selects.BETWEEN:

@@ -127,7 +127,7 @@ def _within_blocks(
     inside = tuple(s.stop - s.start for s in box)
 
     def move(x: _Kind) -> _Kind:
-        lead = x.shape[: x.ndim - len(sizes)]
+        lead: Shape = x.shape[: x.ndim - len(sizes)]
         xp = numpy_for(x)
         x = xp.broadcast_to(_reindexed(x, coordinates, len(shape)), (*lead, *inside))
         return xp.pad(x, [(0, 0)] * len(lead) + edges) if inside != shape else x
