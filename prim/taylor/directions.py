@@ -103,19 +103,28 @@ def sampled_laplacian(weights: Value, samples: int, key: Array) -> Stencil:
 def probe(weights: Value, key: Array) -> Stencil:
     """One random direction, whose second derivative has the Laplacian as its mean.
 
-    It is scaled by the weights' diagonal, so that its variance does not depend on the units.
+    It is scaled by the weights, so that its variance does not depend on the units.
     """
     signs = jax.random.rademacher(key, (1, len(weights)), float)
     if isinstance(weights, np.ndarray) and weights.ndim == 1 and (weights >= 0).all():
         return Stencil(Directions(1, signs * np.sqrt(weights)), np.ones(1))
-    sizes = jnp.abs(jax.lax.stop_gradient(jnp.diag(weights) if weights.ndim == 2 else weights))
-    units = jnp.sqrt(jnp.where(sizes > 0, sizes, 1))
+    sizes = jnp.abs(jax.lax.stop_gradient(weights))
+    units = _units(sizes + sizes.T) if sizes.ndim == 2 else jnp.sqrt(jnp.where(sizes > 0, sizes, 1))
     partner = (
         jnp.dot(signs / units, weights, precision="highest")
         if weights.ndim == 2
         else signs / units * weights
     )
     return Stencil(Directions(1, signs * units), np.ones(1), partner)
+
+
+def _units(sizes: Array) -> Array:
+    """A scale for each variable, in which the largest size in each row is about 2 (Ruiz)."""
+    units = jnp.ones(len(sizes))
+    for _ in range(10):  # each round halves the exponent of what is left
+        largest = (sizes / units / units[:, None]).max(1) / 2
+        units = units * jnp.sqrt(jnp.where(largest > 0, largest, 1))
+    return units
 
 
 def for_plane_biharmonic() -> Stencil:
