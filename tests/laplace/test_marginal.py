@@ -219,6 +219,7 @@ def test_the_search():
                 np.testing.assert_allclose(value, expected, 1e-14, 1e-5, err_msg=name)
 
 
+@pytest.mark.sweep(0)
 def test_float32_and_a_change_of_the_data():
     data, expected = dict(y=counts()), dense(walk, np.zeros(N), 0.0, 2 * counts())(0.0)
     with jax.enable_x64(False):
