@@ -84,8 +84,8 @@ def check(case, compiled=False):
         counts = np.all if len(calls) > 1 else np.any  # one call's NaN may hide the others
         try:
             agree = [_agrees(*pair, x, TOLERANCES[bits], counts, compiled) for pair in pairs]
-        except OverflowError:  # JAX traces some calls on integers that it cannot lower
-            with pytest.raises(OverflowError):
+        except (OverflowError, ValueError) as error:  # JAX cannot lower some calls on integers
+            with pytest.raises(type(error)):
                 jax.jit(f).lower(x)
             agree = []
         except AssertionError:  # unless JAX's rule changes the value, as eigh's does of a triangle
@@ -102,7 +102,7 @@ def outcome(case):
     """The case, how many of its calls were compared, and its error."""
     try:
         return case, check(case), ""
-    except Exception as error:
+    except (Exception, pytest.fail.Exception) as error:
         return case, 0, " ".join(traceback.format_exception_only(error)[0].split())[:200]
 
 
