@@ -89,7 +89,7 @@ class BandFactors:
 
 
 class _Tridiagonal(BandFactors):
-    """LAPACK's own loops for L D Lᵀ are five times as fast as a call of BLAS for each column."""
+    """LAPACK's own loops for L D Lᵀ are faster than a call of BLAS for each column."""
 
     def __init__(self, band: Band, pivots: np.ndarray, ratios: np.ndarray) -> None:
         roots, self._parts = np.sqrt(pivots), (pivots, ratios)

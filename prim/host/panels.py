@@ -155,7 +155,8 @@ class Panels:
         while pending:
             k, front = pending.pop()
             at, s, children = self._in_parent[k], self._widths[k], self._children[k]
-            left, times = _divided(lower(k)), partial(_product_on, None)
+            left = _divided(lower(k))
+            times: Callable[[np.ndarray, np.ndarray], np.ndarray] = _product
             right = _divided(upper(k)) if upper else left
             if isinstance(at, slice):
                 known = front[at, at]
@@ -189,10 +190,8 @@ def _columns(left: np.ndarray, right: np.ndarray, below: np.ndarray) -> np.ndarr
     return found
 
 
-def _product_on(at: np.ndarray | None, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """`a[at][:, at] @ b`, or `a @ b`."""
-    if at is None:
-        return _product(a, b)
+def _product_on(at: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`a[at][:, at] @ b`."""
     spread = np.zeros((len(a), b.shape[1]))
     spread[at] = b
     return _product(a, spread)[at]

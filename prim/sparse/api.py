@@ -215,7 +215,7 @@ class Derivative:
         def compute(jaxpr: Jaxpr, args: Values) -> tuple[Values, Values]:
             is_aux = tuple(i >= results for i in range(len(jaxpr.outvars)))
             aux = jaxprs.evaluate(jaxprs.dce(jaxpr, is_aux), args)
-            (f, active) = _without_aux(jaxpr, point)
+            f, active = _without_aux(jaxpr, point)
             with Settings.current().lenient().entered():
                 if self._low_rank:
                     return self._split(f, args, active), aux

@@ -16,7 +16,7 @@ from jax.tree_util import PyTreeDef
 from prim.core.errors import describe
 from prim.graph.index_maps import grid, numpy_for
 from prim.graph.tracing import is_array
-from prim.graph.types import PyTree, Shape
+from prim.graph.types import Numbers, PyTree, Shape
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -97,7 +97,7 @@ class Sides:
         return jnp.concatenate(data), numpy_for(*indices).concatenate(indices)
 
 
-def _coordinates(block: PyTree) -> tuple[Array, Sequence[Array | np.ndarray]]:
+def _coordinates(block: PyTree) -> tuple[Array, Sequence[Numbers]]:
     """Of a BCOO, a BCSR or an array: its numbers, and for each axis an index that fits them."""
     if not is_block(block):
         return jnp.asarray(block), grid(np.shape(block))
@@ -183,7 +183,7 @@ class LowRank:
 
     def __matmul__(self, v: PyTree) -> PyTree:
         """Its product with a v of the point's structure."""
-        (data, indices) = self.sides.entries(self.sparse)
+        data, indices = self.sides.entries(self.sparse)
         flat = self.sides.columns.flat("@", "v", v)
         terms = data * flat.at[indices[:, 1]].get(mode="fill", fill_value=0)
         rest = jnp.linalg.multi_dot([self.left, self.right.T, flat], precision="highest")

@@ -1,7 +1,6 @@
 """Another library's primitive, in JAX's own."""
 
 import jax
-from jax.experimental.sparse import bcoo_dot_general_p
 
 from prim.graph import bodies, compat, jaxprs, tracing, walker
 from prim.graph.traits import PRIMITIVES
@@ -23,6 +22,8 @@ def implementation_of(eqn: Eqn) -> Jaxpr | None:
 
 def without_sparse_products(jaxpr: Jaxpr) -> Jaxpr:
     """With each product of a `BCOO` in JAX's primitives. Its own transpose fails under `vmap`."""
+    from jax.experimental.sparse import bcoo_dot_general_p  # slow to import
+
     is_product = lambda eqn: eqn.primitive is bcoo_dot_general_p
     if not any(map(is_product, walker.equations(jaxpr))):
         return jaxpr
