@@ -44,7 +44,7 @@ def _listed(name: str, argnums: Argnums) -> list[int]:
 
 def _is_float_array(leaf: object) -> bool:
     is_concrete = tracing.is_array(leaf) and not isinstance(leaf, jax.core.Tracer)
-    return is_concrete and is_inexact(leaf)
+    return is_concrete and is_inexact(jax.typeof(leaf))
 
 
 # The leaves of f's other arguments to trace, in the order in which that is tried.

@@ -12,7 +12,7 @@ from prim.graph import compat, jaxprs
 from prim.graph.calls import call_of
 from prim.graph.dataflow import is_inexact
 from prim.graph.tracing import Traced, trace
-from prim.graph.types import Array, Aval, Eqn, Flat, Jaxpr, Mask, Value, Values
+from prim.graph.types import Array, Aval, Eqn, Flat, Mask, Value, Values
 from prim.graph.values import compact, masked, merge, present, selected, spread
 
 
@@ -76,16 +76,6 @@ def differentiable(eqn: Eqn) -> Mask:
 
 def has_forward_mode(eqn: Eqn) -> bool:
     return compat.primitive_of(eqn) is not primitives.custom_vjp_call_p
-
-
-def rule_of(eqn: Eqn) -> Jaxpr:
-    """What a rule computes as it is written, from the operands and the tangents or cotangents."""
-    avals, live, n = [atom.aval for atom in eqn.invars], differentiable(eqn), len(eqn.invars)
-    if has_forward_mode(eqn) and not call_of(eqn):
-        return tangent_map(eqn, live).jaxpr
-    outs = [var.aval for var in eqn.outvars]
-    pull = lambda *args: pull_back(lambda *xs: jaxprs.bind(eqn, xs), args[:n], live, args[n:])
-    return trace(pull, [*avals, *tangent_avals(outs, tuple(map(is_inexact, outs)))]).jaxpr
 
 
 def tangent_map(eqn: Eqn, live: Mask) -> Traced:

@@ -255,9 +255,7 @@ def manual_axes(eqn: Eqn) -> frozenset[str]:
 @cache
 def soft_sign_is_straight_at_0() -> bool:
     """Whether `jax.nn.soft_sign` has its own rule, under which its higher derivatives at 0 are 0.
-
-    Earlier versions have none, and give the derivatives from the right.
-    """
+    Earlier versions have none, and give the derivatives from the right."""
     return "custom_jvp" in str(jax.make_jaxpr(jax.nn.soft_sign)(0.0))
 
 

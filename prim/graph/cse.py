@@ -23,7 +23,7 @@ def cse(jaxpr: Jaxpr) -> Jaxpr:
         names[var] = firsts.setdefault(key, var)
     eqns = []
     for eqn in jaxpr.eqns:
-        eqn = eqn.replace(invars=rename(eqn.invars))
+        eqn = eqn if (new := rename(eqn.invars)) == eqn.invars else eqn.replace(invars=new)
         step = jaxprs.identity(eqn), *map(fingerprint.of_atom, eqn.invars)
         first = eqn if jaxprs.may_differ(eqn) else seen.setdefault(step, eqn)
         names.update(zip(eqn.outvars, first.outvars))

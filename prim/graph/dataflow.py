@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from prim.graph.traits import Calculus, Layout, primitive_traits
-from prim.graph.types import Atom, Aval, Eqn, Jaxpr, Literal, Mask, Var
+from prim.graph.types import Array, Atom, Aval, Eqn, Jaxpr, Literal, Mask, Var
 from prim.graph.values import selected
 
 
-def is_inexact(aval: Aval) -> bool:
+def is_inexact(aval: Aval | Array) -> bool:
     return hasattr(aval, "dtype") and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 

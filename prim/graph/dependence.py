@@ -45,7 +45,7 @@ def is_case(predicate: Value, case: int) -> Entries:
 
 def with_rank(entries: Entries, rank: int) -> Entries:
     missing = rank - np.ndim(entries)
-    return numpy_for(entries).expand_dims(entries, tuple(range(missing))) if missing else entries
+    return numpy_for(entries).asarray(entries)[(None,) * missing] if missing else entries
 
 
 def along_batch_axes(entries: Entries, pairs: Iterable[tuple[int, int]], rank: int) -> Entries:

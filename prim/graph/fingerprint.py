@@ -9,6 +9,7 @@ from jax.extend import core
 
 from prim.graph import bodies, compat, jaxprs, library
 from prim.graph.calls import call_of
+from prim.graph.dataflow import is_inexact
 from prim.graph.traits import Form
 from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Value
 
@@ -36,7 +37,7 @@ def of_jaxpr(jaxpr: Jaxpr, rules: bool = True) -> Hashable:
 def has_users_rule(jaxpr: Jaxpr) -> bool:
     """Whether it has a custom rule that is not known to be JAX's own."""
     return any(
-        _is_custom(eqn) or any(map(has_users_rule, _inner(eqn)))
+        _has_rule(eqn) or any(map(has_users_rule, _inner(eqn)))
         for eqn in jaxpr.eqns
         if not library.function_of(eqn)
     )
@@ -44,6 +45,10 @@ def has_users_rule(jaxpr: Jaxpr) -> bool:
 
 def _is_custom(eqn: Eqn) -> bool:
     return bodies.form_of(eqn) is Form.CUSTOM and eqn.primitive is not lax.linear_solve_p
+
+
+def _has_rule(eqn: Eqn) -> bool:  # integers, as `jnp.nonzero` gives, have no derivative to change
+    return _is_custom(eqn) and any(is_inexact(var.aval) for var in eqn.outvars)
 
 
 def _inner(eqn: Eqn) -> list[Jaxpr]:
@@ -60,7 +65,7 @@ def _parameters(eqn: Eqn, rules: bool) -> Hashable:
     if call := call_of(eqn):
         return inner or call
     if _is_custom(eqn):
-        return inner, jaxprs.Same(eqn.params) if rules and not name else name
+        return inner, jaxprs.Same(eqn.params) if rules and not name and _has_rule(eqn) else name
     if bodies.form_of(eqn) is Form.CHECKPOINT:
         return inner, compat.checkpoint_params(eqn)["policy"]
 

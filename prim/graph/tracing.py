@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 
 from prim.graph import jaxprs, walker
 from prim.graph.dataflow import zero_test
-from prim.graph.types import Aval, Flat, Jaxpr, Mask, Value, Values
+from prim.graph.types import Aval, Flat, Jaxpr, Mask, PyTree, Value, Values
 from prim.graph.values import compact, masked, merge, narrowed, present, selected, spread
 
-Builder = Callable[[Sequence[Value]], Any]  # a jaxpr's results -> the function's
+Builder = Callable[[Sequence[Value]], PyTree]  # a jaxpr's results -> the function's
 
 
 def is_array(leaf: object) -> bool:
@@ -54,8 +53,12 @@ def trace(f: Flat, avals: Sequence[Aval | None]) -> Traced:
     return Traced(walker.inline(jaxpr), inputs, tuple(outputs))
 
 
+def retraced(jaxpr: Jaxpr, handler: walker.Handler) -> Jaxpr:
+    return trace(lambda *xs: walker.walk(jaxpr, xs, handler), jaxpr.in_avals).jaxpr
+
+
 def stage(
-    f: Callable[..., Any],
+    f: Callable[..., PyTree],
     args: Sequence[object],
     kwargs: dict[str, object],
     is_traced: Callable[[object], bool] = is_array,
@@ -67,7 +70,7 @@ def stage(
     leaves, tree = jax.tree.flatten((args, kwargs))
     traced = tuple(map(is_traced, leaves))
     arrays, leaves = selected(leaves, traced), masked(leaves, [not t for t in traced])
-    result: dict[str, Any] = {}
+    result: dict[str, PyTree] = {}
 
     def flat(*arrays: Value) -> Values:
         args, kwargs = jax.tree.unflatten(tree, merge(arrays, traced, leaves))
@@ -76,16 +79,16 @@ def stage(
         result["static"] = [None if is_array(out) else out for out in outs]
         return list(filter(is_array, outs))
 
-    def build(outs: Sequence[Value]) -> Any:
+    def build(outs: Sequence[Value]) -> PyTree:
         return jax.tree.unflatten(result["tree"], merge(outs, result["traced"], result["static"]))
 
     return jax.make_jaxpr(flat)(*arrays), arrays, build
 
 
-def transformed(f: Callable[..., Any], handler: walker.Handler) -> Callable[..., Any]:
+def transformed(f: Callable[..., PyTree], handler: walker.Handler) -> Callable[..., PyTree]:
     """f, with every equation offered to the handler."""
 
-    def run(*args: object, **kwargs: object) -> Any:
+    def run(*args: object, **kwargs: object) -> PyTree:
         jaxpr, arrays, build = stage(f, args, kwargs)
         return build(walker.walk(jaxpr, arrays, handler))
 

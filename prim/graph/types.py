@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from jax import Array as Array
+from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.extend.core import Literal as Literal
 from jax.extend.core import Var as Var
@@ -12,7 +13,8 @@ from jax.extend.core import Var as Var
 Jaxpr: TypeAlias = ClosedJaxpr
 Eqn: TypeAlias = JaxprEqn
 Atom: TypeAlias = Var | Literal
-Aval: TypeAlias = Any  # a jax.core.ShapedArray: a shape, a dtype and a sharding
+Aval: TypeAlias = ShapedArray
+Arrays = list[Array]
 Numbers: TypeAlias = Array | np.ndarray  # it stays in NumPy while it depends on constants alone
 
 # What an atom holds in one run: an array, a number, or an interpreter's own value, such as a jet.

@@ -1,15 +1,18 @@
 """Flat lists, with None for an item that is absent or known to be zero."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 from prim.graph.types import Mask, Value, Values
 
+Item = TypeVar("Item")
 
-def present(values: Iterable[Value]) -> Mask:
+
+def present(values: Iterable[object]) -> Mask:
     return tuple(value is not None for value in values)
 
 
-def compact(values: Iterable[Value]) -> Values:
+def compact(values: Iterable[Item | None]) -> list[Item]:
     return [value for value in values if value is not None]
 
 
@@ -18,7 +21,7 @@ def masked(values: Iterable[Value], mask: Iterable[bool]) -> Values:
     return [value if keep else None for value, keep in zip(values, mask, strict=True)]
 
 
-def selected(values: Iterable[Value], mask: Iterable[bool]) -> Values:
+def selected(values: Iterable[Item], mask: Iterable[bool]) -> list[Item]:
     """Only the values where the mask is true."""
     return [value for value, keep in zip(values, mask, strict=True) if keep]
 

@@ -12,8 +12,10 @@ from jax import Array
 from prim.core.errors import describe
 from prim.core.op import builtin
 from prim.graph import autodiff, bodies, jaxprs, tracing, walker
+from prim.graph.autodiff import differentiable
 from prim.graph.batch_axes import has_own_rule
-from prim.graph.dataflow import uses_references
+from prim.graph.calls import call_of
+from prim.graph.dataflow import is_inexact, uses_references
 from prim.graph.equations import our_op
 from prim.graph.traits import Form
 from prim.graph.types import Eqn, Jaxpr, Value, Values
@@ -149,7 +151,7 @@ def with_bounds_checks(f: Callable[..., Any]) -> Callable[..., Any]:
                 errors.append(error)
 
         def check_rule(eqn: Eqn, xs: Values) -> None:
-            rule = autodiff.rule_of(eqn)
+            rule = _rule_of(eqn)
             if _has_indices(rule):
                 walker.walk(
                     rule, xs + list(map(autodiff.zeros, rule.in_avals[len(xs) :])), in_a_copy
@@ -179,3 +181,14 @@ def with_bounds_checks(f: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return checked
+
+
+def _rule_of(eqn: Eqn) -> Jaxpr:
+    """What a rule computes as it is written, from the operands and the tangents or cotangents."""
+    avals, live, n = [atom.aval for atom in eqn.invars], differentiable(eqn), len(eqn.invars)
+    if autodiff.has_forward_mode(eqn) and not call_of(eqn):
+        return autodiff.tangent_map(eqn, live).jaxpr
+    outs, f = [var.aval for var in eqn.outvars], lambda *xs: jaxprs.bind(eqn, xs)
+    pull = lambda *args: autodiff.pull_back(f, args[:n], live, args[n:])
+    seeds = autodiff.tangent_avals(outs, tuple(map(is_inexact, outs)))
+    return tracing.trace(pull, [*avals, *seeds]).jaxpr

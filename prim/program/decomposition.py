@@ -82,7 +82,7 @@ def decompose(p: Program, blacklist: Iterable[str] = (), whitelist: Iterable[str
         return walker.walk(call.body(), xs, open_up)
 
     with frame.settings.entered():
-        jaxpr = tracing.trace(lambda *xs: walker.walk(p.jaxpr, xs, open_up), p.jaxpr.in_avals).jaxpr
+        jaxpr = tracing.retraced(p.jaxpr, open_up)
     return Program(p.name, _simplified(jaxpr), frame)
 
 

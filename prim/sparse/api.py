@@ -11,10 +11,11 @@ import numpy as np
 from prim.core import units
 from prim.core.arguments import Argnums, Point, require_function, whole
 from prim.core.errors import describe
+from prim.core.overhead import without_overhead
 from prim.graph import jaxprs, tracing
 from prim.graph.caching import run_compiled
 from prim.graph.compat import Settings
-from prim.graph.types import Jaxpr, Mask, PyTree, Values
+from prim.graph.types import Arrays, Jaxpr, Mask, PyTree
 from prim.rewriting.transform import rewritten
 from prim.sparse import limits, low_rank, tiling
 from prim.sparse.choice import METHODS, Method, Request
@@ -138,7 +139,7 @@ class Derivative:
         self.__name__ = self.__qualname__ = f"{name}_of_{getattr(f, '__name__', type(f).__name__)}"
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-        return tiling.with_automatic_axes(self._result, *args, **kwargs)
+        return without_overhead(partial(tiling.with_automatic_axes, self._result, *args, **kwargs))
 
     def __get__(self, owner: object, _: type | None = None) -> Function:
         """As a class's attribute it is a method, as a plain function would be."""
@@ -193,8 +194,8 @@ class Derivative:
             return analysed(self._name, request, rows)
 
     def _split(
-        self, f: Jaxpr, args: Values, active: Mask, plans: list[Plan] | None = None
-    ) -> Values:
+        self, f: Jaxpr, args: Arrays, active: Mask, plans: list[Plan] | None = None
+    ) -> Arrays:
         """The sparse part's blocks, and then the two factors. Its plan goes to any `plans`."""
 
         def derive(g: Function, order: int, sparse: bool) -> Function:
@@ -209,10 +210,10 @@ class Derivative:
         point, rows = self._checked(args, kwargs)
         count, results = len(point.leaves), len(point.outs)
 
-        def derive(jaxpr: Jaxpr, args: Values, active: Mask) -> Values:
+        def derive(jaxpr: Jaxpr, args: Arrays, active: Mask) -> Arrays:
             return execute(self._name, self._plan(rows, jaxpr, active), args)
 
-        def compute(jaxpr: Jaxpr, args: Values) -> tuple[Values, Values]:
+        def compute(jaxpr: Jaxpr, args: Arrays) -> tuple[Arrays, Arrays]:
             is_aux = tuple(i >= results for i in range(len(jaxpr.outvars)))
             aux = jaxprs.evaluate(jaxprs.dce(jaxpr, is_aux), args)
             f, active = _without_aux(jaxpr, point)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from prim.graph import bodies
-from prim.graph.types import Eqn, Jaxpr, Mask, Values
+from prim.graph.types import Arrays, Eqn, Jaxpr, Mask
 from prim.graph.values import selected
 from prim.sparse import costs, limits
 from prim.sparse.blocks import Terms
@@ -36,7 +36,7 @@ class Request:
     """
 
     jaxpr: Jaxpr
-    args: Values
+    args: Arrays
     active: Mask
     order: int
     method: Method | Literal["auto"]

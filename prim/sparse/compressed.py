@@ -18,7 +18,7 @@ from prim.graph import autodiff, jaxprs, walker
 from prim.graph.dataflow import dependents
 from prim.graph.environment import Environment
 from prim.graph.index_maps import as_its_transpose, unraveled
-from prim.graph.types import Array, Aval, Eqn, Jaxpr, Mask, Values
+from prim.graph.types import Array, Arrays, Aval, Eqn, Jaxpr, Mask
 from prim.graph.values import selected
 from prim.sparse import coloring, costs, limits, linear_maps, per_example, tiling
 from prim.sparse.blocks import Blocks, Input, Terms
@@ -137,7 +137,7 @@ class LinearMap:
             found += [e for e in walker.equations(self._jaxpr) if e.primitive is eqn.primitive]
         return [*found, eqn][0]
 
-    def products(self, args: Values, sparsity: Sparsity | None) -> Terms:
+    def products(self, args: Arrays, sparsity: Sparsity | None) -> Terms:
         """By one for each column. Only the pattern's entries are kept."""
         if self.by_examples:
             matrix = self.by_examples(args)
@@ -149,7 +149,7 @@ class LinearMap:
         rows, columns = sparsity.entries
         return self._picked([(matrix, columns * self.rows + rows, rows, columns)])
 
-    def colored(self, args: Values, sparsity: Sparsity) -> Terms:
+    def colored(self, args: Arrays, sparsity: Sparsity) -> Terms:
         """By one for each colour."""
         if sparsity.entries is None:
             return self.products(args, None)
@@ -189,7 +189,7 @@ class LinearMap:
             for out, band in zip(outs, split(matrix, outs, 1))
         ]
 
-    def _run(self, linear: Jaxpr, args: Values, colors: np.ndarray) -> Array:
+    def _run(self, linear: Jaxpr, args: Arrays, colors: np.ndarray) -> Array:
         """A row for each colour: the linear map at the vector that is 1 in that colour's places."""
         avals, count = linear.in_avals[len(args) :], int(colors.max(initial=-1)) + 1
         is_plain, width = count == len(colors), _starts(linear.out_avals)[-1]

@@ -114,7 +114,7 @@ def distinct(keys: Sequence[np.ndarray], sizes: Sequence[int]) -> tuple[np.ndarr
 
 def added_up(arrays: Sequence[Array], targets: Sequence[np.ndarray], count: int) -> Array:
     """`count` rows, each the sum of the arrays' rows that go to it."""
-    total = jnp.zeros((count, *arrays[0].shape[1:]), arrays[0].dtype)
+    total = jnp.zeros((count, *arrays[0].shape[1:]), jnp.result_type(*arrays))
     runs = [_as_slice(target) for target in targets]
     for x, run in zip(arrays, runs):
         if run:

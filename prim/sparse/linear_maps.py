@@ -20,7 +20,7 @@ from prim.graph.dataflow import is_complex
 from prim.graph.dependence import with_rank
 from prim.graph.index_maps import as_its_transpose, with_mode
 from prim.graph.traits import Form
-from prim.graph.types import Array, Eqn, Flat, Jaxpr, Mask, Numbers, Values
+from prim.graph.types import Array, Arrays, Eqn, Flat, Jaxpr, Mask, Numbers
 from prim.graph.values import add_all, compact, merge, present, selected, spread
 from prim.sparse import costs, limits
 from prim.sparse.pattern.propagation import Pattern
@@ -29,7 +29,7 @@ _SMALL = 16  # columns of a solve, past which its matrix may have components wor
 WIDEST_ROW = 64  # inputs and results of a row that is differentiated whole
 
 
-def _of_active(jaxpr: Jaxpr, active: Mask, args: Values, handler: walker.Handler) -> Flat:
+def _of_active(jaxpr: Jaxpr, active: Mask, args: Arrays, handler: walker.Handler) -> Flat:
     return lambda *some: walker.walk(jaxpr, merge(some, active, args), handler)
 
 
@@ -40,7 +40,7 @@ def forward(jaxpr: Jaxpr, active: Mask, like_jax: bool = False) -> Jaxpr:
     """
     count, avals = len(active), [*jaxpr.in_avals, *selected(jaxpr.in_avals, active)]
 
-    def tangents(at_once: bool, *args: Array) -> Values:
+    def tangents(at_once: bool, *args: Array) -> Arrays:
         handler = (lambda *_: None) if like_jax else _with_forward_mode
         f = _of_active(jaxpr, active, list(args[:count]), handler)
         xs, seeds = selected(args[:count], active), list(args[count:])
@@ -63,12 +63,12 @@ def reverse(jaxpr: Jaxpr, active: Mask, like_jax: bool) -> Jaxpr:
     """
     count = len(active)
 
-    def handler(eqn: Eqn, xs: Values) -> Values | None:
+    def handler(eqn: Eqn, xs: Arrays) -> Arrays | None:
         if like_jax or (exact := with_mode(eqn, clips=eqn.primitive is lax.gather_p)) is eqn:
             return with_reverse_mode(eqn, xs)
         return jaxprs.bind(exact, xs)
 
-    def cotangents(*args: Array) -> Values:
+    def cotangents(*args: Array) -> Arrays:
         f = _of_active(jaxpr, active, list(args[:count]), handler)
         return list(jax.vjp(f, *selected(args[:count], active))[1](list(args[count:])))
 
@@ -82,14 +82,14 @@ def with_jvp(function: Flat, rule: Flat) -> Flat:
     return f
 
 
-def with_rule(eqn: Eqn, xs: Values, rule: Flat) -> Values:
+def with_rule(eqn: Eqn, xs: Arrays, rule: Flat) -> Arrays:
     return list(with_jvp(lambda *xs: jaxprs.bind(eqn, xs), rule)(*xs))
 
 
 def with_transposed_modes(jaxpr: Jaxpr) -> Jaxpr:
     """The same values. Each gather and scatter moves its tangents as its transpose would."""
 
-    def handler(eqn: Eqn, xs: Values) -> Values | None:
+    def handler(eqn: Eqn, xs: Arrays) -> Arrays | None:
         if is_region(eqn):
             call = eqn.params["call"]
             return Recomputed(with_transposed_modes(call.body()), call.settings)(*xs)
@@ -97,23 +97,23 @@ def with_transposed_modes(jaxpr: Jaxpr) -> Jaxpr:
         rule = lambda xs, tangents: autodiff.tangent_map(other, present(tangents))(*xs, *tangents)
         return None if other is eqn else with_rule(eqn, xs, rule)
 
-    return tracing.trace(lambda *xs: walker.walk(jaxpr, xs, handler), jaxpr.in_avals).jaxpr
+    return tracing.retraced(jaxpr, handler)
 
 
-def _with_forward_mode(eqn: Eqn, xs: Values) -> Values | None:
+def _with_forward_mode(eqn: Eqn, xs: Arrays) -> Arrays | None:
     """For the walker: a `custom_vjp` as a function whose JVP is its backward pass, transposed."""
 
-    def rule(xs: Values, tangents: Values) -> Values:
+    def rule(xs: Arrays, tangents: list[Array | None]) -> Arrays:
         with limits.differentiating(eqn):
             return autodiff.tangent_map(eqn, tuple(t is not None for t in tangents))(*xs, *tangents)
 
     return None if autodiff.has_forward_mode(eqn) else with_rule(eqn, xs, rule)
 
 
-def with_reverse_mode(eqn: Eqn, xs: Values) -> Values | None:
+def with_reverse_mode(eqn: Eqn, xs: Arrays) -> Arrays | None:
     """For the walker: a `while_loop` whose JVP is a product with the small Jacobian of each row."""
 
-    def rule(xs: Values, tangents: Values) -> Values:
+    def rule(xs: Arrays, tangents: list[Array | None]) -> Arrays:
         live = tuple(t is not None for t in tangents)
         linear = autodiff.tangent_map(eqn, live)
         with limits.analysing(WIDEST_ROW * max(v.aval.size for v in eqn.outvars)) as analysis:
@@ -129,14 +129,12 @@ def in_both_modes(jaxpr: Jaxpr) -> Jaxpr:
     """The same values, with a reverse mode of any order for each `while_loop`."""
     if not any(bodies.form_of(eqn) is Form.WHILE for eqn in walker.equations(jaxpr)):
         return jaxpr
-    return tracing.trace(
-        lambda *xs: walker.walk(jaxpr, xs, with_reverse_mode), jaxpr.in_avals
-    ).jaxpr
+    return tracing.retraced(jaxpr, with_reverse_mode)
 
 
 def by_matrices(
-    eqn: Eqn, active: Mask, linear: Jaxpr, fixed: Values, xs: Values, outputs: Mask
-) -> Values:
+    eqn: Eqn, active: Mask, linear: Jaxpr, fixed: Arrays, xs: Arrays, outputs: Mask
+) -> Arrays:
     """A linear map, as a dense matrix for each position on the axes that an equation does not mix.
 
     `linear` takes `fixed` and the xs, which stand for the equation's active operands, and gives
@@ -151,9 +149,10 @@ def by_matrices(
         sizes = [1 if axis in rows else n for axis, n in enumerate(jnp.shape(x))]
         operands.append((rows, count + np.arange(math.prod(sizes)).reshape(sizes)))
         count += math.prod(sizes)
-    limits.spend(
-        count, max(var.aval.size for var in (*eqn.outvars, *linear.invars[len(fixed) :])), False
-    )
+    widest = max(var.aval.size for var in (*eqn.outvars, *linear.invars[len(fixed) :]))
+    if count * widest > limits.LARGEST // 8:  # several such arrays are held at once, in no tiles
+        raise limits.TooFull(count * widest)
+    limits.spend(count, widest, False)
     size = costs.size_of(linear)
     if costs.numbers_in(costs.of_products(size, count).to_run) > limits.current().total:
         raise limits.TooFull(count * size.numbers)
@@ -170,7 +169,7 @@ def by_matrices(
     is_used = np.any([support.any(1) for support in supports], 0)
     used = np.concatenate([np.zeros(0, int), *(c.ravel() for _, c in operands if is_used[c].any())])
 
-    def column(unit: complex, k: Numbers) -> Values:
+    def column(unit: complex, k: Numbers) -> Arrays:
         seeds = (jnp.where(columns == k, unit, 0) for _, columns in operands)
         seeds = (
             jnp.broadcast_to(s, x.shape).astype(x.dtype)
@@ -178,7 +177,7 @@ def by_matrices(
         )
         return jaxprs.evaluate(linear, [*fixed, *seeds], jaxprs.keeping_sources())
 
-    totals: Values = [None] * len(linear.outvars)
+    totals: list[Array | None] = [None] * len(linear.outvars)
     # A map of complex numbers may be linear only in their two real parts.
     units = [(1, jnp.real), (1j, jnp.imag)][: 1 + any(is_complex(jax.typeof(x)) for x in xs)]
     for unit, side in units if len(used) else ():

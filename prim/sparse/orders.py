@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from prim.graph import jaxprs, tracing
-from prim.graph.types import Array, Jaxpr, Mask, Values
+from prim.graph.types import Array, Arrays, Jaxpr, Mask
 from prim.graph.values import selected
 from prim.sparse import costs, results, while_loops
 from prim.sparse.assembly import preparation
@@ -27,7 +27,7 @@ def derivative(request: Request) -> tuple[Terms, list[Choice]]:
     return _terms(replace(request, jaxpr=jaxpr, args=args), choices), choices
 
 
-def gradient(jaxpr: Jaxpr, args: Values, active: Mask) -> Array:
+def gradient(jaxpr: Jaxpr, args: Arrays, active: Mask) -> Array:
     """Of a scalar, in one input."""
     request = Request(jaxpr, args, active, 1, "products", is_sparse=False, is_inner=True)
     (x,), (terms,) = selected(args, active), _terms(request, [])
@@ -96,7 +96,7 @@ def _lower_order(request: Request, choices: list[Choice]) -> tuple[Jaxpr, Finish
     is_gradient = request.order == 2 and request.results == len(request.jaxpr.outvars)
     method = "products" if is_gradient else request.method
 
-    def data_and_indices(*args: Array) -> Values:
+    def data_and_indices(*args: Array) -> Arrays:
         changes = dict(args=list(args), order=request.order - 1, method=method)
         terms = _terms(replace(request, **changes, is_sparse=False, is_inner=True), choices)  # type: ignore[arg-type]
         lower.extend((k, term) for k, some in enumerate(terms) for term in some)

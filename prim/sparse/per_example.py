@@ -14,7 +14,7 @@ from prim.graph import compat, jaxprs
 from prim.graph.axes import factors_of
 from prim.graph.batch_axes import batch_axes_of, common_axes
 from prim.graph.dataflow import active_variables, among, dependents, is_inexact
-from prim.graph.types import Array, Eqn, Jaxpr, Mask, Values, Var
+from prim.graph.types import Array, Arrays, Eqn, Jaxpr, Mask, Var
 from prim.graph.values import selected
 from prim.sparse import costs, limits, linear_maps
 
@@ -71,7 +71,7 @@ class Gradients:
         shares = sum(var.aval.size for var, axis in self.axes.items() if axis == _SEPARATE)
         return size._replace(numbers=size.numbers + count * shares)
 
-    def __call__(self, args: Values) -> Array:
+    def __call__(self, args: Arrays) -> Array:
         """The Jacobian, with the results and the inputs flat."""
         out = self.vjp.in_avals[-1]
 
@@ -87,7 +87,7 @@ class Gradients:
         seeds = jnp.eye(self.passes, dtype=out.dtype)
         return one(seeds[0]) if self.passes == 1 else lax.collapse(jax.vmap(one, 0, 1)(seeds), 0, 2)
 
-    def _apply(self, eqn: Eqn, xs: Values) -> Values:
+    def _apply(self, eqn: Eqn, xs: Arrays) -> Arrays:
         live = among(eqn.invars, self.axes)
         if _SEPARATE not in map(self.axes.get, eqn.outvars):
             return jaxprs.bind(eqn, xs)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from prim.graph import jaxprs
-from prim.graph.types import Array, Jaxpr, Shape, Values
+from prim.graph.types import Array, Arrays, Jaxpr, Shape
 from prim.graph.values import selected
 from prim.sparse import limits, orders, results
 from prim.sparse.assembly.tiles import in_tiles
@@ -20,6 +20,7 @@ from prim.sparse.indices import is_static
 from prim.sparse.rows import of_rows
 
 if TYPE_CHECKING:
+    from jax.experimental.sparse import BCOO
     from scipy.sparse import sparray
 
 
@@ -99,7 +100,7 @@ def analysed(name: str, request: Request, rows: np.ndarray | None) -> Plan:
     if rows is not None:
         jaxpr, order = of_rows(jaxpr, request.active, order, rows)
 
-    def run(*args: Array) -> Values:
+    def run(*args: Array) -> "list[Array | BCOO]":
         if order:
             terms, made = orders.derivative(
                 replace(request, jaxpr=jaxpr, args=list(args), order=order)
@@ -144,7 +145,7 @@ def _layout(found: list[results.Entries], sizes: list[list[int]]) -> list[_Store
     ]
 
 
-def execute(name: str, plan: Plan, args: Values) -> Values:
+def execute(name: str, plan: Plan, args: Arrays) -> Arrays:
     for where in plan._opaque:
         warnings.warn(
             f"{name}: prim cannot follow single entries through {where}, so it takes each of its "

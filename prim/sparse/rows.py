@@ -7,7 +7,7 @@ import numpy as np
 
 from prim.core.errors import describe
 from prim.graph import jaxprs, tracing
-from prim.graph.types import Array, Aval, Jaxpr, Mask, Values
+from prim.graph.types import Array, Arrays, Aval, Jaxpr, Mask
 from prim.sparse import orders
 from prim.sparse.indices import take
 
@@ -50,7 +50,7 @@ def of_rows(jaxpr: Jaxpr, active: Mask, order: int, rows: np.ndarray) -> tuple[J
     """The function and the order whose derivative is those rows of this one."""
     is_scalar = not jaxpr.out_avals[0].ndim
 
-    def chosen(*args: Array) -> Values:
+    def chosen(*args: Array) -> Arrays:
         if is_scalar:
             return [take(orders.gradient(jaxpr, list(args), active), rows)]
         return [take(jaxprs.evaluate(jaxpr, args, jaxprs.keeping_sources())[0], rows)]

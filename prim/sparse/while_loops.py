@@ -4,7 +4,7 @@ from jax import lax
 
 from prim.graph import autodiff, bodies, compat, jaxprs, tracing, walker
 from prim.graph.dataflow import active_variables, among, variables
-from prim.graph.types import Jaxpr, Mask, Values
+from prim.graph.types import Array, Arrays, Jaxpr, Mask
 from prim.graph.values import selected, spread
 from prim.sparse import linear_maps
 from prim.sparse.blocks import by_entries
@@ -37,7 +37,7 @@ def with_reverse_mode(jaxpr: Jaxpr, active: Mask) -> LinearMap | None:
     tail = compat.build_jaxpr(jaxpr, invars=[*jaxpr.invars, *cut], eqns=jaxpr.eqns[end:])
     is_active = among(cut, varying)
 
-    def rule(xs: Values, tangents: Values) -> Values:
+    def rule(xs: Arrays, tangents: list[Array | None]) -> Arrays:
         given = autodiff.or_zeros(selected(tangents, active), selected(jaxpr.in_avals, active))
         linear = LinearMap(jaxprs.dce(head, is_active), active, False)
         slopes = linear.colored(xs, linear.sparsity(Pattern(linear.columns), 0.95))

@@ -165,3 +165,15 @@ def test_rows_that_share_their_inputs_are_a_vmap_of_gradients(outputs):
     assert f"{len(outputs) + 1} passes" in str(prim.jacobian(f).plan(p))
     found, expected = (uncompiled(way(f))(p) for way in (prim.jacobian, jax.jacfwd))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-13), found, expected)
+
+
+def test_a_forced_assembly_refuses_a_dense_step_that_would_not_fit():
+    """The step's Jacobian alone has 2e8 entries, though the result has 4."""
+
+    def f(x):
+        start = jnp.outer(jnp.arange(120.0), jnp.arange(120.0)) * x[0] + x[1]
+        return jax.lax.fori_loop(0, 3, lambda _, a: jnp.sin(a @ a), start).sum()
+
+    with pytest.raises(ValueError, match="does not apply, because it fills in"):
+        prim.hessian(f, method="assembly").plan(jnp.ones(2))
+    assert prim.hessian(f).plan(jnp.ones(2)).entries == 4

@@ -1,5 +1,7 @@
 """Code that is not what it seems: solves, loops that are no `vmap`, and narrow dtypes."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,8 @@ from jax import lax
 from uncompiled import uncompiled
 
 import prim
+from prim.sparse.assembly.indexing import masked
+from prim.sparse.blocks import Input, seed
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -118,3 +122,19 @@ def test_pooled_integers_and_an_empty_axis(method):
 
     found = prim.jacobian(f, sparse=True, method=method)(jnp.ones(3)).todense()
     np.testing.assert_array_equal(found, np.diag([-2, -2, -4]))
+
+
+@pytest.mark.parametrize("method", ["products", "coloring", "assembly"])
+@pytest.mark.parametrize("narrow", [np.float16, jnp.bfloat16, np.float32])
+def test_a_narrow_value_does_not_round_the_other_terms(narrow, method):
+    """Its curvature in x lies beyond float16's range, and is exact in any dtype."""
+    x, at = np.array([1.0, 2.0, 4.0]) / 1024, np.array([2, 0, 1])
+    sums = lambda x: jax.ops.segment_sum((1024 * x).astype(narrow), np.array([0, 1, 0]), 2)
+    f = lambda x: (sums(x) ** 3).sum() + jnp.exp(x[at] - x).sum()
+    found = dense(partial(prim.hessian, method=method), f, x)
+    np.testing.assert_allclose(found, jax.jit(jax.hessian(f))(x), rtol=1e-12)
+
+
+def test_a_term_with_no_blocks_can_be_masked():
+    term = seed(Input(0, 4, 1), (4,), X.dtype).where(np.zeros(4, bool))
+    assert len(masked(term, X > 0.5)) == 0

@@ -7,6 +7,7 @@ where going on would copy M: at a sum over many positions, or where M has more b
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 
 import jax
@@ -22,11 +23,11 @@ from prim.graph.calls import is_region
 from prim.graph.constants import Constants
 from prim.graph.dataflow import active_variables
 from prim.graph.traits import Form
-from prim.graph.types import Array, Eqn, Jaxpr, Mask, Values
+from prim.graph.types import Array, Arrays, Eqn, Jaxpr, Mask, Var
 from prim.graph.values import merge, selected
 from prim.sparse import limits, linear_maps
 from prim.sparse.assembly import preparation
-from prim.sparse.assembly.jacobians import Jacobian, Linear, contracted
+from prim.sparse.assembly.jacobians import Jacobian, Linear, Operands, contracted
 from prim.sparse.blocks import Blocks, grouped, joined, merged
 from prim.sparse.indices import is_static, join, table, take
 
@@ -39,7 +40,7 @@ _mark.def_abstract_eval(lambda a, y, **_: a)
 _mark.def_impl(lambda a, y, **_: a)
 
 
-def _mark_jvp(xs: Values, tangents: Values, order: int, place: int) -> tuple[Array, Array]:
+def _mark_jvp(xs: Arrays, tangents: Arrays, order: int, place: int) -> tuple[Array, Array]:
     a, y = tangents
     if type(a) is ad.Zero or type(y) is ad.Zero:
         return xs[0], a
@@ -54,17 +55,17 @@ ad.primitive_transposes[_mark] = lambda cotangent, a, y, **params: [
 ]
 
 
-def hessian(jaxpr: Jaxpr, args: Values, active: Mask, seeds: list[Blocks]) -> list[Blocks]:
+def hessian(jaxpr: Jaxpr, args: Arrays, active: Mask, seeds: list[Blocks]) -> list[Blocks]:
     """Of the jaxpr's one result, in its active inputs."""
     smooth = active_variables(jaxpr, active)
     producers = [(eqn, var) for eqn in jaxpr.eqns for var in eqn.outvars if var in smooth]
     numbers = {var: place for place, (_, var) in enumerate(producers)}
 
-    def marking(eqn: Eqn, xs: Values) -> Values:
+    def marking(eqn: Eqn, xs: Arrays) -> Arrays:
         mark = lambda v, y: _mark.bind(y, y, order=0, place=numbers[v]) if v in smooth else y
         return list(map(mark, eqn.outvars, jaxprs.bind(eqn, xs)))
 
-    def gradient(*xs: Array) -> Values:
+    def gradient(*xs: Array) -> Arrays:
         f = lambda *some: jaxprs.evaluate(
             jaxpr, merge(some, active, xs), jaxprs.keeping_sources(marking)
         )
@@ -75,16 +76,19 @@ def hessian(jaxpr: Jaxpr, args: Values, active: Mask, seeds: list[Blocks]) -> li
     backward = _as_the_backward_pass_sees_them(jaxpr, given, active, list(numbers))
     terms: list[Blocks] = []
 
-    def at_a_mark(eqn: Eqn, xs: Values) -> Values | None:
+    def widened(jacobian: list[Blocks]) -> list[Blocks]:
+        """A value in 16 bits may have a curvature that only the point's dtype holds."""
+        wide = lambda data: data.astype(jnp.result_type(data, *(seed.data for seed in seeds)))
+        return [replace(term, data=wide(term.data)) for term in jacobian]
+
+    def at_a_mark(eqn: Eqn, xs: Operands) -> Operands | None:
         if eqn.primitive is not _mark:
             return None
-        curved = xs[0] if isinstance(xs[0], Jacobian) else Jacobian()
-        stopping = [
-            term for term in curved if _stops(term, xs[1] if isinstance(xs[1], Jacobian) else [])
-        ]
-        own = backward(eqn.params["place"]) if backward and stopping else xs[1]
+        curved, own = (x if isinstance(x, Jacobian) else Jacobian() for x in xs)
+        stopping = [term for term in curved if _stops(term, own)]
+        own = backward(eqn.params["place"]) if backward and stopping else own
         with limits.blaming(producers[eqn.params["place"]][0]):
-            terms.extend(_products(own, stopping) if stopping else ())
+            terms.extend(_products(widened(own), stopping) if stopping else ())
         return [Jacobian(term for term in curved if term not in stopping)]
 
     with limits.differentiating():
@@ -108,7 +112,7 @@ def hessian(jaxpr: Jaxpr, args: Values, active: Mask, seeds: list[Blocks]) -> li
 
 
 def _as_the_backward_pass_sees_them(
-    jaxpr: Jaxpr, given: Values, active: Mask, variables: Values
+    jaxpr: Jaxpr, given: Operands, active: Mask, variables: list[Var]
 ) -> Callable[[int], Jacobian] | None:
     """Each variable's Jacobian, if forward mode may give another: over a user's rule, or at an
     index that breaks its promise to be in range."""

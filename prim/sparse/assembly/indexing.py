@@ -52,7 +52,7 @@ def masked(term: Blocks, mask: Numbers, zeroes: bool = True) -> Blocks:
         if is_thin(mask):
             term = term.with_sparse(dense)
         if is_static(rows := sampled(mask, rank, term.at)):
-            term = term.where(rows.reshape(len(rows), -1).any(1))
+            term = term.where(rows.any(tuple(range(1, rows.ndim))))
             rows = sampled(mask, rank, term.at)
             term = replace(term, support=term.support & rows.any(0))
             zeroes = zeroes and not rows.all()

@@ -16,7 +16,7 @@ from prim.graph.dataflow import is_copy
 from prim.graph.environment import Environment
 from prim.graph.linearity import data_places
 from prim.graph.traits import Calculus, Layout, primitive_traits
-from prim.graph.types import Array, Atom, Eqn, Jaxpr, Values
+from prim.graph.types import Array, Atom, Eqn, Jaxpr
 from prim.sparse import limits
 from prim.sparse.assembly import indexing
 from prim.sparse.blocks import Blocks, simplified
@@ -46,6 +46,9 @@ def _is_linear(eqn: Eqn, live: Sequence[bool]) -> bool:
     )
 
 
+Operands = Sequence[Array | Jacobian]  # of a linear map: a fixed value, or a tangent
+
+
 class Linear:
     """One run. Each value is computed when first asked for.
 
@@ -53,7 +56,10 @@ class Linear:
     """
 
     def __init__(
-        self, jaxpr: Jaxpr, args: Values, hook: Callable[[Eqn, Values], Values | None] | None = None
+        self,
+        jaxpr: Jaxpr,
+        args: Operands,
+        hook: Callable[[Eqn, Operands], Operands | None] | None = None,
     ) -> None:
         self._values, self._constants = Environment(jaxpr, args), Constants(jaxpr)
         self._zeros = Zeros(jaxpr, self._constants)
@@ -68,7 +74,7 @@ class Linear:
         value = self._constants.value(atom)
         return jnp.asarray(self._values.read(atom)) if value is None else value
 
-    def _results(self, eqn: Eqn, xs: Values) -> Values:
+    def _results(self, eqn: Eqn, xs: Operands) -> Operands:
         if not any(isinstance(x, Jacobian) for x in xs):
             return jaxprs.bind(eqn, xs)
         given = [(i, term) for i, x in enumerate(xs) if isinstance(x, Jacobian) for term in x]
@@ -86,7 +92,7 @@ class Linear:
                 for r, var in enumerate(eqn.outvars)
             ]
 
-    def _image(self, eqn: Eqn, xs: Values, i: int, term: Blocks, result: int) -> Blocks:
+    def _image(self, eqn: Eqn, xs: Operands, i: int, term: Blocks, result: int) -> Blocks:
         layout, shape = primitive_traits(eqn).layout, eqn.outvars[result].aval.shape
         if layout is Layout.MOVES:
             return indexing.moved(term, index_maps.origins(eqn, i, self._read, result), shape)
@@ -104,7 +110,7 @@ class Linear:
             term, eqn, i, jnp.asarray(xs[1 - i]), self._zeros.support(eqn.invars[1 - i])
         )
 
-    def _entry_by_entry(self, eqn: Eqn, xs: Values, i: int, term: Blocks) -> Blocks:
+    def _entry_by_entry(self, eqn: Eqn, xs: Operands, i: int, term: Blocks) -> Blocks:
         rank, dtype = len(term.shape), eqn.outvars[0].aval.dtype
         lifted = lambda x: x.reshape((1,) * (rank - x.ndim) + x.shape)
         if eqn.primitive is lax.select_n_p:

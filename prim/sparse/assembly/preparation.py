@@ -12,7 +12,7 @@ from prim.graph.calls import call_of, is_region
 from prim.graph.cse import cse
 from prim.graph.dataflow import is_inexact
 from prim.graph.traits import Form
-from prim.graph.types import Array, Eqn, Flat, Jaxpr, Mask, Values
+from prim.graph.types import Array, Arrays, Eqn, Flat, Jaxpr, Mask
 from prim.graph.values import merge, selected, spread
 from prim.sparse import limits, linear_maps
 from prim.sparse.assembly.jacobians import has_block_rule
@@ -77,7 +77,7 @@ def _of_a_linear_map(eqn: Eqn, active: Mask) -> Flat | None:
     return found or partial(_by_matrices, eqn, active)
 
 
-def _by_matrices(eqn: Eqn, active: Mask, *xs: Array) -> Values:
+def _by_matrices(eqn: Eqn, active: Mask, *xs: Array) -> Arrays:
     fixed, floats = tuple(not a for a in active), tuple(is_inexact(v.aval) for v in eqn.outvars)
     avals, count = [atom.aval for atom in eqn.invars], sum(fixed)
     run = partial(jaxprs.bind, eqn)
@@ -99,7 +99,7 @@ def _by_matrices(eqn: Eqn, active: Mask, *xs: Array) -> Values:
     return [value if y is None else y for y, value in zip(found, at_zero)]
 
 
-def _as_an_addition(eqn: Eqn, x: Array, indices: Array, updates: Array) -> Values:
+def _as_an_addition(eqn: Eqn, x: Array, indices: Array, updates: Array) -> Arrays:
     numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
     if eqn.primitive is lax.scatter_sub_p:
         return [lax.scatter_add(x, indices, -updates, numbers, mode=mode)]

@@ -7,7 +7,7 @@ import numpy as np
 
 from prim.graph import jaxprs
 from prim.graph.index_maps import unraveled
-from prim.graph.types import Aval, Jaxpr, Mask, Values
+from prim.graph.types import Arrays, Aval, Jaxpr, Mask
 from prim.graph.values import selected
 from prim.sparse import linear_maps
 from prim.sparse.assembly import hessians, preparation
@@ -25,17 +25,19 @@ def _seeds(avals: list[Aval]) -> list[Blocks]:
     ]
 
 
-def jacobian(jaxpr: Jaxpr, args: Values, active: Mask) -> Terms:
+def jacobian(jaxpr: Jaxpr, args: Arrays, active: Mask) -> Terms:
     """By propagating sparse tangents."""
     linear = preparation.linearized(jaxpr, active)
     seeds = _seeds(selected(jaxpr.in_avals, active))
-    return list(map(Linear(linear, args + [Jacobian([s]) for s in seeds]).jacobian, linear.outvars))
+    return list(
+        map(Linear(linear, [*args, *(Jacobian([s]) for s in seeds)]).jacobian, linear.outvars)
+    )
 
 
-def rows(jaxpr: Jaxpr, args: Values, active: Mask) -> Terms:
+def rows(jaxpr: Jaxpr, args: Arrays, active: Mask) -> Terms:
     """A Jacobian of few rows, by propagating sparse cotangents."""
     linear = preparation.simplified(linear_maps.reverse(jaxpr, active, False), len(args))
-    run = Linear(linear, args + [Jacobian([term]) for term in _seeds(jaxpr.out_avals)])
+    run = Linear(linear, [*args, *(Jacobian([term]) for term in _seeds(jaxpr.out_avals))])
     found: Terms = [[] for _ in jaxpr.outvars]
     for place, atom in enumerate(linear.outvars):
         for term in map(by_entries, map(joined, grouped(run.jacobian(atom), by_axes=False))):
@@ -48,7 +50,7 @@ def rows(jaxpr: Jaxpr, args: Values, active: Mask) -> Terms:
     return found
 
 
-def hessian(jaxpr: Jaxpr, args: Values, active: Mask) -> Terms:
+def hessian(jaxpr: Jaxpr, args: Arrays, active: Mask) -> Terms:
     """Of each result, which has one entry."""
     count, found = len(jaxpr.outvars), []
     for k, aval in enumerate(jaxpr.out_avals):

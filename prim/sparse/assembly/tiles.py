@@ -18,7 +18,7 @@ from prim.graph.batch_axes import batch_axes_of
 from prim.graph.bodies import form_of
 from prim.graph.dataflow import among, is_inexact, variables
 from prim.graph.traits import Layout, primitive_traits
-from prim.graph.types import Array, Atom, Eqn, Jaxpr, Values, Var
+from prim.graph.types import Array, Arrays, Atom, Eqn, Jaxpr, Var
 from prim.sparse import tiling
 from prim.sparse.indices import take
 
@@ -165,10 +165,10 @@ class _Chains:
         own = dict(zip(link.eqn.params["broadcast_dimensions"], link.eqn.invars[0].aval.shape))
         return x.aval.shape[2:] == out.aval.shape[1:] and own.get(1, 1) == 1 < x.aval.ndim
 
-    def run(self, *args: Array) -> Values:
+    def run(self, *args: Array) -> Arrays:
         self._values = jaxprs.Bindings(self._jaxpr, args)
 
-        def apply(eqn: Eqn, xs: Values) -> Values:
+        def apply(eqn: Eqn, xs: Arrays) -> Arrays:
             if self._is_a_sum(eqn):
                 return [self._added(eqn.invars[2], xs[0], xs[1][:, 0], eqn.params["mode"])]
             return list(map(self._at_an_end, eqn.outvars, jaxprs.bind(eqn, xs)))
@@ -200,7 +200,7 @@ class _Chains:
         return tiling.accumulated(add, jnp.asarray(total), count)
 
     def _rows(
-        self, atom: Atom, axis: int, at: Array, unit: int, known: dict[Hashable, Values]
+        self, atom: Atom, axis: int, at: Array, unit: int, known: dict[Hashable, Arrays]
     ) -> Array:
         """The runs of `unit` rows that have these numbers."""
         if not (link := self._along(atom, axis)):
@@ -211,7 +211,7 @@ class _Chains:
             known[key] = self._results(link, at, unit, known)
         return known[key][link.eqn.outvars.index(atom)]
 
-    def _results(self, link: _Link, at: Array, unit: int, known: dict[Hashable, Values]) -> Values:
+    def _results(self, link: _Link, at: Array, unit: int, known: dict[Hashable, Arrays]) -> Arrays:
         eqn, count = link.eqn, len(at) * unit
         x, out = eqn.invars[0], eqn.outvars[0].aval
         if _by_rows(eqn) and 0 in link.axes:
@@ -219,12 +219,12 @@ class _Chains:
             return [self._rows(x, 0, jnp.clip(index, 0, x.aval.shape[0] - 1), 1, known)]
         singly = lambda: (at[:, None] * unit + np.arange(unit, dtype=np.int32)).ravel()
         if _joins(eqn):
-            rows, found = singly(), None
+            rows, found = singly(), list[Array]()
             for part in eqn.invars:
                 own = self._rows(part, 0, jnp.clip(rows, 0, part.aval.shape[0] - 1), 1, known)
-                found = own if found is None else jnp.where(rows >= 0, own.T, found.T).T
+                found = [jnp.where(rows >= 0, own.T, found[0].T).T if found else own]
                 rows -= part.aval.shape[0]
-            return [found]
+            return found
         if _regroups(eqn):
             if self._repeats(eqn):
                 return [self._rows(x, 0, singly() // x.aval.shape[1], 1, known)[:, 0]]

@@ -4,7 +4,7 @@ import jax
 
 from prim.graph import bodies, compat, jaxprs, tracing, walker
 from prim.graph.traits import PRIMITIVES
-from prim.graph.types import Eqn, Jaxpr, Values
+from prim.graph.types import Arrays, Eqn, Jaxpr
 
 
 def implementation_of(eqn: Eqn) -> Jaxpr | None:
@@ -28,8 +28,8 @@ def without_sparse_products(jaxpr: Jaxpr) -> Jaxpr:
     if not any(map(is_product, walker.equations(jaxpr))):
         return jaxpr
 
-    def handler(eqn: Eqn, xs: Values) -> Values | None:
+    def handler(eqn: Eqn, xs: Arrays) -> Arrays | None:
         body = implementation_of(eqn) if is_product(eqn) else None
         return body and jaxprs.evaluate(body, xs)
 
-    return tracing.trace(lambda *xs: walker.walk(jaxpr, xs, handler), jaxpr.in_avals).jaxpr
+    return tracing.retraced(jaxpr, handler)

@@ -13,7 +13,7 @@ from prim.graph.axes import factors_of
 from prim.graph.constants import Constants, with_decisions
 from prim.graph.cse import cse
 from prim.graph.dataflow import active_variables, among, is_constant, is_inexact, variables
-from prim.graph.types import Array, Eqn, Flat, Jaxpr, Mask, Values, Var
+from prim.graph.types import Array, Arrays, Eqn, Flat, Jaxpr, Mask, Var
 from prim.graph.values import selected
 from prim.sparse import limits
 from prim.sparse.lowering import loops, windows
@@ -49,10 +49,10 @@ def replaced(jaxpr: Jaxpr, active: Mask, rule: Rule, is_linear: bool = False) ->
     if not is_linear and not any(rule(e, among(e.invars, varying)) for e in jaxpr.eqns):
         return jaxpr
 
-    def run(jaxpr: Jaxpr, args: Sequence[Array], active: Mask) -> tuple[Values, Mask]:
+    def run(jaxpr: Jaxpr, args: Sequence[Array], active: Mask) -> tuple[Arrays, Mask]:
         reached = set(selected(jaxpr.invars, active))
 
-        def apply(eqn: Eqn, xs: Values) -> Values:
+        def apply(eqn: Eqn, xs: Arrays) -> Arrays:
             live = among(eqn.invars, reached)
             floats = [v for v in eqn.outvars if is_inexact(v.aval)]
             if (f := rule(eqn, live) if any(live) and floats else None) is None:
@@ -85,7 +85,7 @@ def _without_diagonals(jaxpr: Jaxpr) -> Jaxpr:
                 if np.count_nonzero(matrix) == np.count_nonzero(matrix.diagonal()):
                     scalings[eqn.outvars[0]] = 1 - i, matrix.diagonal().copy()
 
-    def apply(eqn: Eqn, xs: Values) -> Values:
+    def apply(eqn: Eqn, xs: Arrays) -> Arrays:
         if not eqn.outvars or eqn.outvars[0] not in scalings:
             return jaxprs.bind(eqn, xs)
         (i, diagonal), out = scalings[eqn.outvars[0]], eqn.outvars[0].aval
@@ -98,7 +98,7 @@ def _without_diagonals(jaxpr: Jaxpr) -> Jaxpr:
     return jaxprs.dce(tracing.trace(run, jaxpr.in_avals).jaxpr) if scalings else jaxpr
 
 
-def with_reshaped_inputs(jaxpr: Jaxpr, args: Values, active: Mask) -> tuple[Jaxpr, Values]:
+def with_reshaped_inputs(jaxpr: Jaxpr, args: Arrays, active: Mask) -> tuple[Jaxpr, Arrays]:
     """An input that is only ever reshaped, as SciPy's flat vectors are, is taken in that shape."""
     views: dict[Var, Eqn] = {}
     users = defaultdict[Var, list[Eqn]](list)

@@ -18,7 +18,7 @@ from prim.graph.equations import is_random, is_threefry, reaches_outside
 from prim.graph.index_maps import has_plain_shapes
 from prim.graph.linearity import data_places
 from prim.graph.traits import OPAQUE, Form, Layout, primitive_traits
-from prim.graph.types import Array, Eqn, Flat, Jaxpr, Mask, Values, Var
+from prim.graph.types import Array, Arrays, Eqn, Flat, Jaxpr, Mask, Var
 from prim.graph.values import masked, merge, selected
 from prim.sparse.lowering.foreign import implementation_of
 
@@ -54,7 +54,7 @@ def _may_be_mapped(eqn: Eqn, is_guarded: bool = False) -> bool:
     return all(_may_be_mapped(step, is_guarded) for body in inner for step in body.eqns)
 
 
-def _run(jaxpr: Jaxpr, xs: Sequence[Array]) -> Values:
+def _run(jaxpr: Jaxpr, xs: Sequence[Array]) -> Arrays:
     return jaxprs.evaluate(jaxpr, xs, jaxprs.keeping_sources())
 
 
@@ -65,7 +65,7 @@ def all_branches(eqn: Eqn) -> Flat | None:
         return None
     branches = bodies.bodies_of(eqn)
 
-    def run(index: Array, *xs: Array) -> Values:
+    def run(index: Array, *xs: Array) -> Arrays:
         outs, floats = [], tuple(is_inexact(atom.aval) for atom in eqn.invars[1:])
         for k, branch in enumerate(branches):
             gated = [jnp.where(index == k, x, lax.stop_gradient(x)) for x in selected(xs, floats)]
@@ -99,22 +99,22 @@ def _as_a_map(eqn: Eqn, active: Mask) -> Flat | None:
         *variables(counting.outvars),
     }
 
-    def from_zero(outputs: Mask, *args: Array) -> Values:
+    def from_zero(outputs: Mask, *args: Array) -> Arrays:
         state, items = args[len(fixed) :][: sum(kept)], args[len(fixed) + sum(kept) :]
         zeros = [autodiff.zeros(var.aval) for var in starts]
         return _run(
             jaxprs.dce(step, outputs), [*args[: len(fixed)], *merge(state, kept, zeros), *items]
         )
 
-    def run(*xs: Array) -> Values:
+    def run(*xs: Array) -> Arrays:
         constants, carry, sequences = bodies.loop_parts(eqn, list(xs))
         needed = bodies.loop_parts(eqn, masked(xs, among(step.invars, used)))
         axis = Axis(length, None)
 
-        def count(state: Values, items: Values) -> tuple[Values, Values]:
+        def count(state: Arrays, items: Arrays) -> tuple[Arrays, Arrays]:
             return _run(counting, [*needed[0], *merge(state, counters, carry), *items]), state
 
-        def mapped(outputs: Mask, summed: Sequence[bool]) -> Values:
+        def mapped(outputs: Mask, summed: Sequence[bool]) -> Arrays:
             inputs = selected(step.in_avals, (*[True] * len(fixed), *kept, *[True] * len(items)))
             one = tracing.trace(partial(from_zero, outputs), inputs).jaxpr
             batched = [i >= len(fixed) for i in range(len(inputs))]

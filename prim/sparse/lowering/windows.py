@@ -13,7 +13,7 @@ from jax import lax
 
 from prim.graph.dataflow import is_inexact
 from prim.graph.traits import Layout, primitive_traits
-from prim.graph.types import Array, Eqn, Jaxpr, Values
+from prim.graph.types import Array, Arrays, Eqn, Jaxpr, Values
 from prim.graph.values import add_all
 
 _POOLINGS = {
@@ -65,7 +65,7 @@ def as_slices(eqn: Eqn) -> Jaxpr | None:
     return jax.make_jaxpr(run)(*(atom.aval for atom in eqn.invars))
 
 
-def _pooled(eqn: Eqn, *xs: Array) -> Values:
+def _pooled(eqn: Eqn, *xs: Array) -> Arrays:
     (fill, combine), params = _POOLINGS.get(eqn.primitive, (1, jnp.maximum)), eqn.params
     geometry = [params[name] for name in _POOLING_GEOMETRY.split()]
     window, out = params["window_dimensions"], eqn.outvars[0].aval.shape
@@ -75,7 +75,7 @@ def _pooled(eqn: Eqn, *xs: Array) -> Values:
 
 
 def _shifted(
-    x: Array, fill: float, window: Sequence[int], geometry: Values, out: Sequence[int]
+    x: Array, fill: float, window: Sequence[int], geometry: Sequence[Values], out: Sequence[int]
 ) -> Iterator[tuple[tuple[int, ...], Array]]:
     """For each offset in a window: that offset, and the entry there for each window."""
     strides, padding, spacing, dilation = geometry
@@ -90,7 +90,7 @@ def _shifted(
         )
 
 
-def _convolved(eqn: Eqn, x: Array, kernel: Array) -> Values:
+def _convolved(eqn: Eqn, x: Array, kernel: Array) -> Arrays:
     params, aval = eqn.params, eqn.outvars[0].aval
     (image, taps, result), groups = params["dimension_numbers"], params["feature_group_count"]
     x, kernel, out = x.transpose(image), kernel.transpose(taps), [aval.shape[a] for a in result]

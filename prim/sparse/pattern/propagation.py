@@ -23,7 +23,7 @@ from prim.graph.dependence import is_case, placed, with_rank
 from prim.graph.index_maps import narrowest
 from prim.graph.linearity import data_places
 from prim.graph.traits import OPAQUE, Calculus, Form, Layout, Selects, primitive_traits
-from prim.graph.types import Atom, Eqn, Jaxpr, Shape, Value, Values, Var
+from prim.graph.types import Atom, Eqn, Jaxpr, Literal, Shape, Value, Var
 from prim.graph.values import merge, selected
 from prim.sparse import limits
 from prim.sparse.lowering import windows
@@ -41,6 +41,8 @@ UNUSED = ZERO - 2  # as a seed: an entry that is no input
 _INLINED = (Form.GROUP, Form.CUSTOM, Form.CALL, Form.CHECKPOINT, Form.WRAPPER)
 _KEEP_ZERO = (lax.stop_gradient_p, lax.abs_p, lax.square_p, lax.sqrt_p, lax.sin_p, lax.tanh_p)
 _NONE, _ANY = np.array(ZERO, np.int32), np.array(CONSTANT, np.int32)
+
+SetArrays = list[np.ndarray]
 
 
 class Entries(NamedTuple):
@@ -66,7 +68,7 @@ class Pattern:
         self.widest: Eqn | None = None
         self.nonzeros = 0.0
         self._steps, self._limit = 0, math.inf
-        self._bodies: dict[Hashable, Value] = {}
+        self._bodies: dict[Hashable, list[Jaxpr]] = {}
 
     @property
     def is_loose(self) -> bool:
@@ -101,9 +103,18 @@ class Pattern:
             is_other = _ANY if x is None else narrowest(np.asarray(x != 0)).astype(np.int32)
             return with_rank(is_other, len(shape_of(atom)))
 
+        def is_any(atom: Atom) -> bool:
+            if isinstance(atom, Literal):
+                return not shape_of(atom) and atom.val != 0
+            return found.get(atom) is _ANY
+
         value = lambda atom: None if is_inexact(atom.aval) else constants.narrow(atom)
         for eqn in jaxpr.eqns:
             if all(var in constants for var in eqn.outvars):
+                continue
+            is_plain = not bodies.form_of(eqn) and eqn.primitive is not lax.exp_p
+            if is_plain and all(map(is_any, eqn.invars)):  # as most of a linear map's equations are
+                found.update(dict.fromkeys(eqn.outvars, _ANY))
                 continue
             largest = self.sets.largest
             with limits.blaming(eqn, self.widest):
@@ -118,7 +129,7 @@ class Pattern:
                     outs = self._of_results(eqn, list(map(sets, eqn.invars)), constants)
             for var, y in zip(eqn.outvars, outs):
                 found[var] = y if is_inexact(var.aval) else np.maximum(y, CONSTANT)
-                self.nonzeros += y.size and var.aval.size * self.sets.sizes(y).mean()
+                self.nonzeros += y.size and var.aval.size / y.size * self.sets.sizes(y).sum()
             if self.sets.largest > largest and not bodies.form_of(eqn):
                 self.widest = eqn
         return [Entries(sets(atom), value(atom)) for atom in jaxpr.outvars]
@@ -126,7 +137,7 @@ class Pattern:
     def _union(self, xs: Iterable[np.ndarray]) -> np.ndarray:
         return reduce(self.sets.union, xs)
 
-    def _of_results(self, eqn: Eqn, xs: Values, constants: Constants) -> Values:
+    def _of_results(self, eqn: Eqn, xs: SetArrays, constants: Constants) -> SetArrays:
         row, primitive, read = primitive_traits(eqn), eqn.primitive, constants.value
         if all(x.size == 1 and x.item() == CONSTANT for x in xs):
             return [_ANY] * len(eqn.outvars)
@@ -177,7 +188,7 @@ class Pattern:
             self.has_traced_index |= not is_static and row.selects is Selects.PLACES
         return self._by_batch_axes(eqn, xs)
 
-    def _by_batch_axes(self, eqn: Eqn, xs: Values) -> Values:
+    def _by_batch_axes(self, eqn: Eqn, xs: SetArrays) -> SetArrays:
         """Each entry depends on all that agree with it on the batch axes."""
         is_linear, outs = primitive_traits(eqn).calculus is Calculus.LINEAR, []
         is_linear &= eqn.primitive is not lax.gather_p  # which may fill in a constant
@@ -190,7 +201,9 @@ class Pattern:
             outs.append(self._union(terms))
         return outs
 
-    def _written(self, eqn: Eqn, x: Value, updates: Value, to: index_maps.IndexMap) -> np.ndarray:
+    def _written(
+        self, eqn: Eqn, x: np.ndarray, updates: np.ndarray, to: index_maps.IndexMap
+    ) -> np.ndarray:
         shape, (coordinates, valid) = eqn.outvars[0].aval.shape, to
         varies = lambda array, b: np.ndim(array) and np.shape(array)[b - updates.ndim] != 1
         is_whole = lambda b: sum(bool(varies(c, b)) for c in (*coordinates, valid, updates)) == 1
@@ -203,7 +216,7 @@ class Pattern:
             x = x * (np.bincount(flat[valid], minlength=found.size) == 0).reshape(sizes)
         return self.sets.union(x, found)
 
-    def _product(self, eqn: Eqn, xs: Values, i: int) -> np.ndarray:
+    def _product(self, eqn: Eqn, xs: SetArrays, i: int) -> np.ndarray:
         """What the i-th factor brings to a matrix product."""
         rank, factors, lifted = eqn.outvars[0].aval.ndim, factors_of(eqn), []
         for k, (paired, free, summed) in enumerate(factors):
@@ -236,7 +249,7 @@ class Pattern:
         found = self.sets.by_group(groups.ravel(), numbers.ravel(), math.prod(shape[:rank]))
         return narrowest(found.reshape(shape[:rank]))
 
-    def _solved(self, eqn: Eqn, xs: Values) -> Values:
+    def _solved(self, eqn: Eqn, xs: SetArrays) -> SetArrays:
         """A solution depends on the right side in its own connected component of the matrix."""
         lengths, matvec = eqn.params["const_lengths"], compat.closed(eqn.params["jaxprs"].matvec)
         start, outs = sum(lengths), self._by_batch_axes(eqn, xs)
@@ -253,7 +266,9 @@ class Pattern:
         found = np.maximum(self.sets.by_group(labels, _flat(xs[start:], shapes), count), CONSTANT)
         return list(map(narrowest, _split(found[labels], shapes))) + outs[len(shapes) :]
 
-    def _in_windows(self, eqn: Eqn, xs: Values, geometry: dict[int, windows.Window]) -> np.ndarray:
+    def _in_windows(
+        self, eqn: Eqn, xs: SetArrays, geometry: dict[int, windows.Window]
+    ) -> np.ndarray:
         """An axis at a time, in steps that double. Every weight counts, and every feature."""
         shape, x = eqn.outvars[0].aval.shape, xs[0]
         to = {axis: window.result_axis for axis, window in geometry.items()}
@@ -434,7 +449,9 @@ def _are_equal(xs: Sequence[Sequence[Value]], ys: Sequence[Sequence[Value]]) -> 
     return all(a is b or (a is not None and b is not None and np.all(a == b)) for a, b in pairs)
 
 
-def _indexes_by_step(step: Jaxpr, fixed: Values, carry: Values, sequences: Values) -> bool:
+def _indexes_by_step(
+    step: Jaxpr, fixed: list[Entries], carry: list[Entries], sequences: list[Entries]
+) -> bool:
     """Whether a scan's counters and constant sequences decide an index, a branch or a result."""
     each = [x.value for x in (*fixed, *carry, *sequences)]
     more, fewer = (

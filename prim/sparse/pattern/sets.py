@@ -9,15 +9,21 @@ from prim.sparse import limits
 ZERO, CONSTANT = 0, 1
 
 
+def _is_new(keys: np.ndarray) -> np.ndarray:
+    found = np.ones(len(keys), bool)
+    found[1:] = keys[1:] != keys[:-1]
+    return found
+
+
 def _sorted_once(keys: np.ndarray) -> np.ndarray:
     keys = np.sort(keys)
-    return keys[np.diff(keys, prepend=-1) != 0]
+    return keys[_is_new(keys)]
 
 
 def _runs(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where each run of equal keys starts, and its length."""
-    starts = np.flatnonzero(np.diff(keys, prepend=-1))
-    return starts, np.diff(starts, append=len(keys))
+    edges = np.append(_is_new(keys), True).nonzero()[0]
+    return edges[:-1], edges[1:] - edges[:-1]
 
 
 def _written(array: np.ndarray, start: int, new: np.ndarray) -> np.ndarray:
@@ -92,10 +98,8 @@ class Sets:
         found = np.maximum(a, b)
         if (differ := (a != b) & (np.minimum(a, b) > CONSTANT)).any():
             found, count = np.array(found), int(differ.sum())
-            pairs = [np.broadcast_to(x, found.shape)[differ] for x in (a, b)]
-            found[differ] = self.by_group(
-                np.tile(np.arange(count), 2), np.concatenate(pairs), count
-            )
+            pairs = np.stack([np.minimum(a, b)[differ], found[differ]], 1)
+            found[differ] = self.by_group(np.arange(2 * count) // 2, pairs.ravel(), count)
         return narrowest(np.asarray(found))
 
     def over(self, x: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
