@@ -24,15 +24,22 @@ class Recomputed(BoundCall):
     def body(self) -> Jaxpr:
         return self._body
 
+    def traced_for_call(self, f: Flat, avals: Values) -> Traced:
+        """The body of a derivative's call."""
+        return self.trace(f, avals)
+
+    def tangents(self, xs: Sequence[Any], tangents: Sequence[Any]) -> Values:
+        return autodiff.push_forward(self.evaluate, xs, tangents)[1]
+
     def _as_one_call(self, f: Flat, avals: Values, kind: Any = None) -> Traced:
-        inner = self.trace(f, avals).without_zeros()
+        inner = self.traced_for_call(f, avals).without_zeros()
         call = kind(inner) if kind else Recomputed(inner.jaxpr, self.settings)
         return self.trace(lambda *args: spread(call(*compact(args)), inner.outputs), avals)
 
     @memoized
     def _tangent(self, live: Mask) -> Traced:
         n = len(live)
-        tangent = lambda *args: autodiff.push_forward(self.evaluate, args[:n], args[n:])[1]
+        tangent = lambda *args: self.tangents(args[:n], args[n:])
         avals = [*self.in_avals, *autodiff.tangent_avals(self.in_avals, live)]
         return self._as_one_call(tangent, avals, lambda inner: _Tangent(inner, self, live))
 
@@ -50,6 +57,9 @@ class _Tangent(Recomputed):
     def __init__(self, tangent: Traced, of: Recomputed, live: Mask) -> None:
         super().__init__(tangent.jaxpr, of.settings)
         self.of, self.live, self.active = of, live, tangent.outputs
+
+    def traced_for_call(self, f: Flat, avals: Values) -> Traced:
+        return self.of.traced_for_call(f, avals)
 
     @memoized
     def transpose(self, linear: Mask, seeded: Mask) -> Traced:

@@ -16,6 +16,7 @@ from jax.extend import source_info_util
 
 from prim.core import units
 from prim.core.arguments import Point
+from prim.core.overhead import without_overhead
 from prim.core.series import scaled
 from prim.graph import jaxprs, tracing
 from prim.graph.bodies import source_of
@@ -28,6 +29,7 @@ from prim.rewriting.transform import rewritten
 from prim.taylor import directions as stencils
 from prim.taylor import slots
 from prim.taylor.directions import Stencil
+from prim.taylor.forward_mode import in_both_modes
 from prim.taylor.interpreter import Interpreter, NoSeries, NotMirrored
 from prim.taylor.jet import Bundle, Jet, Space, value_of
 from prim.taylor.reverse import by_nested_grad
@@ -55,10 +57,13 @@ def expanded(
                     name, rewritten(jaxpr), args[:-size], args[-size:], wanted, is_reversed
                 )
                 operator = lambda: (take(f, *jax.tree.unflatten(tree, more)), f.aux)
+                if not is_reversed:
+                    operator = partial(in_both_modes, operator, jaxpr)
                 return in_tiles(operator, jaxpr, sum(x.size for x in point.leaves))
 
         whole_key = name, key, tree, size, wanted, is_reversed
-        return run_compiled(whole_key, compute, point.jaxpr, [*point.operands, *arrays])
+        args = [*point.operands, *arrays]
+        return without_overhead(partial(run_compiled, whole_key, compute, point.jaxpr, args))
 
     try:
         return run(is_reversed=False)

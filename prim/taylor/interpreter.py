@@ -26,6 +26,7 @@ from prim.taylor import slots
 from prim.taylor.alignment import aligned
 from prim.taylor.carrier import Jets
 from prim.taylor.compose import compose, has_own_jvp
+from prim.taylor.determinants import is_by_rows_or_columns, sparse_log_det
 from prim.taylor.distribute import distributed
 from prim.taylor.jet import Jet, Space, jet_or_array, value_of
 from prim.taylor.products import sparse_product
@@ -240,6 +241,8 @@ class _Scope:
             linear = lambda xs: self._slot_by_slot(eqn, xs)[0]
             if (found := sparse_product(self.space, eqn, xs, linear)) is not None:
                 return [found]
+        if calculus_of(eqn) is Calculus.LOG_DET and is_by_rows_or_columns(self.space, xs[0]):
+            return sparse_log_det(eqn, xs[0], self.interpreter.run)
         if self.space.mirrored and not _is_linear(eqn, xs):
             return [self._mirrored_product(eqn, xs)]
         return self._slot_by_slot(eqn, xs)

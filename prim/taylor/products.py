@@ -15,34 +15,106 @@ from jax import lax
 from prim.core.series import multiplied
 from prim.graph import jaxprs
 from prim.graph.axes import Factor, factors_of
-from prim.graph.types import Array, Eqn, Value, Values, Var
-from prim.graph.values import add_all
+from prim.graph.index_maps import numpy_for
+from prim.graph.types import Array, Eqn, Numbers, Value, Values, Var
+from prim.graph.values import add_all, compact
 from prim.taylor import slots as _slots
 from prim.taylor.jet import Jet, Space, jet_or_array, value_of
 from prim.taylor.slots import Slots
+
+# What a multiplication costs in a matrix product, and in a product of entries that is then summed
+# into its slots. Storing a number costs 1.
+_IN_A_MATRIX, _BY_ITSELF = 1 / 16, 2
 
 
 def sparse_product(space: Space, eqn: Eqn, xs: Values, linear: Callable[[Values], Value]) -> Value:
     """The product's jet, or None if its slots save nothing. `linear` works slot by slot."""
     count, jets = space.count or 1, [i for i, x in enumerate(xs) if isinstance(x, Jet)]
-    is_crossed = len(jets) == 2 and space.order == 2 and space.collapsed
-    if not is_crossed and not any(_slots.are_few(xs[i].slots, count) for i in jets):
+    few = [i for i in jets if _slots.are_few(xs[i].slots, count)]
+    is_laplacian = len(jets) == 2 and space.order == 2 and space.collapsed
+    if not is_laplacian and not few:
         return None
-    crossed = None
-    if len(jets) == 2 and space.order > 1 and not _are_disjoint(xs[0], xs[1], count):
-        crossed = _crossed(space, eqn, xs) if space.order == 2 and space.collapsed else None
-        if crossed is None:
-            return None
     values = list(map(value_of, xs))
-    value = jaxprs.bind(eqn, values)[0]
-    alone = lambda i: [x if j == i else values[j] for j, x in enumerate(xs)]
-    terms = [_contracted(eqn, alone(i), i, count, value) or linear(alone(i)) for i in jets]
-    if not (terms := [term for term in terms if isinstance(term, Jet)]):
-        return value
-    slots = _slots.union([term.slots for term in terms], count, jnp.ndim(value))
-    along = zip(*(_slots.realigned(term, slots, count).along for term in terms))
-    top = add_all([*(term.top for term in terms), crossed])
+    value, terms = jaxprs.bind(eqn, values)[0], []
+    if len(jets) == 2 and space.order > 1 and not _are_disjoint(xs[0], xs[1], count):
+        sparsest = min(few, key=lambda i: len(xs[i].slots), default=None)
+        if is_laplacian and (crossed := _crossed(space, eqn, xs)) is not None:
+            terms.append(Jet(value, (None,), crossed))
+        elif sparsest is not None and _is_cheaper_by_entries(eqn, xs, sparsest, count):
+            terms.append(_by_entries(space, eqn, xs, sparsest, value))
+        else:
+            return None
+    for i in jets:
+        alone = [x if j == i else values[j] for j, x in enumerate(xs)]
+        term = _contracted(eqn, alone, i, count, value) if i in few else None
+        if term is None and i in few and _is_cheaper_by_entries(eqn, alone, i, count):
+            term = _by_entries(space, eqn, alone, i, value)
+        terms.append(term or linear(alone))
+    return _added(space, value, [term for term in terms if isinstance(term, Jet)])
+
+
+def _added(space: Space, value: Array, terms: list[Jet]) -> Value:
+    count, moving = space.count or 1, [term for term in terms if compact(term.along)]
+    top = add_all(term.top for term in terms)
+    if not moving:
+        return jet_or_array(value, (None,) * space.depth, top)
+    slots = _slots.union([term.slots for term in moving], count, jnp.ndim(value))
+    along = zip(*(_slots.realigned(term, slots, count).along for term in moving))
     return jet_or_array(value, map(add_all, along), top, slots)
+
+
+def _is_cheaper_by_entries(eqn: Eqn, xs: Values, i: int, count: int) -> bool:
+    """Than with the same slots along all the axes that a matrix product needs them on."""
+    sides, slots = factors_of(eqn), _slots.explicit(xs[i].slots, count, jnp.ndim(xs[i].value))
+    sizes = [math.prod(atom.aval.shape) for atom in eqn.invars]
+    products = sizes[i] * math.prod(eqn.invars[1 - i].aval.shape[a] for a in sides[1 - i].free)
+    if not isinstance(products, int) or eqn.params.get("out_sharding") is not None:
+        return False
+    free = () if isinstance(xs[1 - i], Jet) else sides[i].free
+    rows = _slots.along(slots, count, sides[i].paired + free)
+    by_rows = (count if rows is None else len(rows)) * (sizes[i] + products * _IN_A_MATRIX)
+    return len(slots) * products * _BY_ITSELF < by_rows
+
+
+def _by_entries(space: Space, eqn: Eqn, xs: Values, i: int, value: Array) -> Jet:
+    """The cross terms, or for one jet the linear term, as products of entries in factor i's slots.
+
+    An entry for a pair of particles keeps its six directions until it is added into the result.
+    """
+    count, sides, wide = space.count or 1, factors_of(eqn), np.promote_types(value.dtype, "float32")
+    paired, start = len(sides[0].paired), len(sides[0].paired) + len(sides[0].free)
+    summed = range(value.ndim, value.ndim + len(sides[0].contracted))
+
+    def spread(k: int, array: Numbers, lead: int = 1) -> Value:
+        """With the result's axes, and then the contracted ones."""
+        side, others = sides[k], range(paired, start) if k else range(start, value.ndim)
+        order = [*range(lead), *(a + lead for a in side.paired + side.free + side.contracted)]
+        return numpy_for(array).expand_dims(array.transpose(order), [a + lead for a in others])
+
+    def spread_jet(k: int) -> Jet:
+        x = xs[k].map_along(lambda c: spread(k, c), xs[k].slots)
+        slots = x.slots if x.slots is None else _slots.explicit(x.slots, count, jnp.ndim(x.value))
+        slots = slots if slots is None else spread(k, slots)
+        return Jet(spread(k, jnp.asarray(x.value), 0), x.along, None, slots)
+
+    x, times = spread_jet(i), lambda a, b: jnp.asarray(a).astype(wide) * jnp.asarray(b).astype(wide)
+    if isinstance(xs[1 - i], Jet):
+        y, top = [None, *_slots.realigned(spread_jet(1 - i), x.slots, count).along], None
+    else:
+        y = [spread(1 - i, jnp.asarray(xs[1 - i]), 0), *[None] * space.depth]
+        top = (
+            None
+            if xs[i].top is None
+            else jaxprs.bind(eqn, [xs[i].top, xs[1 - i]][:: -1 if i else 1])[0]
+        )
+    terms = [space.dot(x.along, y[k::-1], times) for k in range(space.order)]
+    if space.collapsed and (last := space.total(terms.pop(), x.slots)) is not None:
+        top = last.sum(tuple(summed)).astype(value.dtype)
+    shape = value.shape + tuple(jnp.shape(xs[i].value)[a] for a in sides[i].contracted)
+    along, slots = _slots.summed(
+        Jet(jnp.broadcast_to(x.value, shape), tuple(terms), None, x.slots), summed, count
+    )
+    return Jet(value, tuple(c if c is None else c.astype(value.dtype) for c in along), top, slots)
 
 
 def _are_disjoint(x: Jet, y: Jet, count: int) -> bool:
@@ -113,8 +185,6 @@ def _contracted(eqn: Eqn, xs: Values, i: int, count: int, value: Array) -> Jet |
     """
     x, other, sides = xs[i], xs[1 - i], factors_of(eqn)
     mine, theirs = sides[i], sides[1 - i]
-    if not _slots.are_few(x.slots, count):
-        return None
     held = _slots.explicit(x.slots, count, jnp.ndim(x.value))
     varying = _varying(held, mine.contracted)
     if not varying or _varying(held, mine.paired + mine.free):

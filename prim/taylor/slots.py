@@ -157,6 +157,9 @@ def realigned(x: Jet, slots: Slots, count: int) -> Jet:
             directions = lax.broadcasted_iota(np.int32, new.shape, 0)
             return add_all(jnp.where(directions == s, c, 0) for s, c in zip(old, coefficient))
         places = _places(new, old, count)
+        if len(old) <= _SELECTED and places.shape[-1] > 1:  # a gather would go entry by entry
+            narrow = jnp.asarray(places, np.int8)
+            return add_all(jnp.where(narrow == s, c, 0) for s, c in enumerate(coefficient))
         return jnp.take_along_axis(coefficient, places, 0, mode="fill", fill_value=0)
 
     return x.map_along(move, slots)

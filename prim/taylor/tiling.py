@@ -20,12 +20,11 @@ from prim.graph.traits import Calculus, Layout, primitive_traits
 from prim.graph.types import Eqn, Jaxpr, Mask, Values, Var
 from prim.taylor.contractions import in_chunks
 
-# About how many bytes a tile's step should take. On a CPU, steps of 5 MiB or of more than 32 were
-# measured at half to two thirds of this one's speed. Elsewhere a step should fill the device; that
-# figure is a guess, which no measurement backs.
-_BUDGET = {"cpu": 13 * 2**20}
+# The most bytes that a tile's step should take. On a CPU, larger steps leave the cache. Elsewhere a
+# step should fill the device; that figure is a guess, which no measurement backs.
+_BUDGET = {"cpu": 18 * 2**20}
 _ACCELERATOR_BUDGET = 2**30
-_PARALLEL = 2**19  # on a CPU, elementwise work on arrays of about this many bytes gains from cores
+_PARALLEL = 6e6  # on a CPU, a product of so many multiplications keeps the cores busy
 
 
 def require_tile(tile: Any) -> None:
@@ -40,6 +39,7 @@ def require_tile(tile: Any) -> None:
 
 
 def tile_size(tile: int | str, jaxpr: Jaxpr, size: int, batched: Mask | None = None) -> int:
+    """The examples in a tile of `batch_mean`, or of a `vmap` over the `batched` inputs."""
     if any(is_random(eqn) and not is_threefry(eqn) for eqn in walker.equations(jaxpr)):
         return size  # its bits depend on the batch that they are drawn in
     if tile != "auto":
@@ -50,11 +50,13 @@ def tile_size(tile: int | str, jaxpr: Jaxpr, size: int, batched: Mask | None = N
     each = max(sum(map(_stored, varying)), 1)
     shared = _bytes([*jaxpr.constvars, *(v for v, b in zip(jaxpr.invars, batched or ()) if not b)])
     examples = _BUDGET.get(jax.default_backend(), _ACCELERATOR_BUDGET) / each
-    parallel = _PARALLEL / max([1, *map(_largest_product, varying)])
-    if jax.default_backend() == "cpu" and parallel < 2.5 * examples:
-        examples = max(parallel, examples / 4)  # it is within reach, and more only takes memory
+    if batched:  # no backward pass takes these tiles, so they hold no cotangents
+        examples *= 2
+    if jax.default_backend() == "cpu":  # more than the cores need only takes memory
+        parallel = _PARALLEL / max([1, *map(_largest_product, varying)])
+        examples = min(examples, max(parallel, examples / 4))
     # Each tile reads what is shared and writes its gradient, so it should do more work than that.
-    return 2 ** round(math.log2(max(1, examples, 8 * shared / each)))
+    return round(max(1, examples, 16 * shared / each))
 
 
 def _bytes(variables: Iterable[Var]) -> int:
@@ -76,9 +78,11 @@ def _is_product(eqn: Eqn) -> bool:
     return row.calculus is Calculus.BILINEAR and row.layout is not Layout.ENTRYWISE
 
 
-def _largest_product(eqn: Eqn) -> int:
+def _largest_product(eqn: Eqn) -> float:
+    """Its multiplications, which for matrices are the root of the product of the three sizes."""
     inner = (e for body in bodies_of(eqn) for e in walker.equations(body))
-    return max((_bytes(e.outvars) for e in (eqn, *inner) if _is_product(e)), default=0)
+    sizes = lambda e: math.prod(atom.aval.size for atom in (*e.invars, *e.outvars))
+    return math.sqrt(max((sizes(e) for e in (eqn, *inner) if _is_product(e)), default=0))
 
 
 def _stored(eqn: Eqn) -> float:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import unmapped_aval
@@ -67,12 +68,17 @@ class _Tiled(_Operator):
         if not isinstance(size, int) or most >= size:
             return self._mapped(self.each.run, *xs)
         steps = -(-size // most)
-        numbers = np.arange(steps * -(-size // steps)).reshape(steps, -1)
-        is_even, again = numbers.size == size, numbers.clip(max=size - 1)  # the last fills its tile
-        cut = lambda x: x.reshape(*numbers.shape, *x.shape[1:]) if is_even else x[again]
-        step = lambda tiles: self._mapped(self.each.run, *merge(tiles, self.batched, xs))
-        pairs = zip(lax.map(step, list(map(cut, selected(xs, self.batched)))), self.out_axes)
-        return [y[0] if axis is None else lax.collapse(y, 0, 2)[:size] for y, axis in pairs]
+        width = -(-size // steps)
+        starts = np.minimum(width * np.arange(steps), size - width)  # the last tile may overlap
+
+        def step(start: jax.Array) -> Values:
+            tiles = (lax.dynamic_slice_in_dim(x, start, width) for x in selected(xs, self.batched))
+            return self._mapped(self.each.run, *merge(tiles, self.batched, xs))
+
+        last = (steps - 1) * width - starts[-1]
+        joined = lambda y: jnp.concatenate([lax.collapse(y[:-1], 0, 2), y[-1, last:]])
+        pairs = zip(lax.map(step, starts), self.out_axes)
+        return [y[0] if axis is None else joined(y) for y, axis in pairs]
 
 
 def in_tiles(operator: Callable[[], Any], f: Jaxpr, directions: int) -> Any:

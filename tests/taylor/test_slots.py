@@ -7,6 +7,7 @@ import pytest
 
 import prim
 from prim.graph import walker
+from prim.taylor import products
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -56,6 +57,8 @@ FUNCTIONS = {
     )[1],
     "cond": lambda x: jax.lax.cond(x[0, 0] > 0, lambda: x * x[::-1], lambda: jnp.sin(x)) * x,
     "traced index": lambda x: jnp.sin(x[jnp.argsort(x[:, 0])] * x),
+    "rows": lambda x: jnp.linalg.slogdet(jnp.sin(x @ X.T) + 2 * jnp.eye(N))[1],
+    "columns": lambda x: jnp.linalg.slogdet(jnp.stack([jnp.sin(X @ x.T), jnp.cos(X @ x.T)]))[1],
     "determinant": lambda x: jnp.linalg.slogdet(pairs(x).sum(-1) + 2 * jnp.eye(N))[1],
 }
 
@@ -82,6 +85,62 @@ def test_a_pair_carries_six_directions(name):
     jaxpr = jax.make_jaxpr(prim.laplacian(FUNCTIONS[name]))(X)
     largest = max(var.aval.size for eqn in walker.equations(jaxpr) for var in eqn.outvars)
     assert largest <= 6 * (N * N * 5 if name == "pairs" else len(FIRST) * 3)
+
+
+# Features of a particle, of a pair, and of one particle among all. Each ends in an axis of 3.
+FEATURES = {
+    "i": jnp.sin,
+    "ij": lambda x: jnp.cos(x[:, None] - x[:, ::-1]),
+    "j": lambda x: jnp.sin(x * x.mean(0)),
+}
+
+
+def contraction(seed):
+    """An einsum of two features, with its axes in any order and any of them kept."""
+    rng = np.random.default_rng(seed)
+    kinds = rng.choice(["i", "ij", "ij", "j"], 2)
+    names = [
+        "".join(rng.permutation(list("pqr"))[: len(k)]) + rng.choice(list("ab")) for k in kinds
+    ]
+    orders = [rng.permutation(len(name)) for name in names]
+    left, right = ("".join(name[a] for a in order) for name, order in zip(names, orders))
+    kept = "".join(rng.permutation(sorted(set(left + right)))[: rng.integers(4)])
+    factors = lambda x: (FEATURES[k](x).transpose(order) for k, order in zip(kinds, orders))
+    return lambda x: jnp.sin(jnp.einsum(f"{left},{right}->{kept}", *factors(x)) / N).sum()
+
+
+@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.sweep(20)
+def test_contractions_by_entries(seed, monkeypatch):
+    monkeypatch.setattr(products, "_BY_ITSELF", 0)
+    f, weights = contraction(seed), 1 + np.arange(N * 3).reshape(N, 3) % 4
+    diagonal = np.einsum("iaia->ia", jax.jit(jax.hessian(f))(X))
+    _, gradient, laplacian = jax.jit(prim.value_grad_laplacian(f, weights=weights))(X)
+    np.testing.assert_allclose(gradient, jax.jit(jax.grad(f))(X), atol=1e-10)
+    np.testing.assert_allclose(laplacian, (diagonal * weights).sum(), atol=1e-9)
+    np.testing.assert_allclose(jax.jit(prim.hessian_diagonal(f))(X), diagonal, atol=1e-9)
+
+
+def smoothed(x, h):
+    return jnp.tanh(jnp.exp(-((x[:, None] - x) ** 2).sum(-1)) @ h)
+
+
+OVER_PARTICLES = {
+    "smoother": lambda x: (jnp.exp(x @ x.T) @ x).mean(),
+    "two layers": lambda x: smoothed(x, smoothed(x, x)).sum(),
+    "messages": lambda x: jnp.sin(jnp.einsum("ijf,jf->if", pairs(x), x @ W)).sum(),
+    "orbitals": lambda x: jnp.linalg.slogdet(jnp.cos(x @ np.resize(W, (3, len(x)))))[1],
+}
+
+
+@pytest.mark.parametrize("operator", [prim.value_grad_laplacian, prim.hessian_diagonal])
+@pytest.mark.parametrize("name", OVER_PARTICLES)
+def test_no_array_is_cubic_in_the_particles(name, operator):
+    def largest(n):
+        jaxpr = jax.make_jaxpr(operator(OVER_PARTICLES[name]))(np.ones((n, 3)))
+        return max(var.aval.size for eqn in walker.equations(jaxpr) for var in eqn.outvars)
+
+    assert largest(80) <= 4 * largest(40)
 
 
 def test_slots_cross_a_scan():

@@ -62,9 +62,14 @@ def test_a_collective_still_sees_every_example():
     np.testing.assert_allclose(jax.jit(jax.vmap(op, axis_name="i"))(np.ones(12), XS), 12 * 2 * 5)
 
 
+def test_an_index_that_jax_computes_leaves_the_tiles():
+    op = prim.laplacian(lambda x: jnp.sin(jnp.outer(x, x)[jnp.triu_indices(5, 1)]).sum())
+    assert "stablehlo.while" in jax.jit(jax.vmap(op)).lower(XS).as_text()
+
+
 def test_memory_does_not_grow_with_the_batch(monkeypatch):
     monkeypatch.setattr(under_vmap, "tile_size", tiling.tile_size)
-    w = np.ones((64, 64))
-    op = jax.jit(jax.vmap(prim.laplacian(lambda x: jnp.sin(jnp.sin(x @ w) @ w).sum())))
-    held = [op.lower(np.ones((n, 64))).compile().memory_analysis() for n in (512, 4096)]
+    w = np.ones((64, 64))  # XLA stores a cumsum, but fuses two products away
+    op = jax.jit(jax.vmap(prim.laplacian(lambda x: jnp.sin(jnp.sin(x @ w).cumsum()).sum())))
+    held = [op.lower(np.ones((n, 64))).compile().memory_analysis() for n in (4096, 32768)]
     assert held[1].temp_size_in_bytes < 1.5 * held[0].temp_size_in_bytes
