@@ -16,6 +16,8 @@ import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
+from prim.core.overhead import without_overhead  # noqa: E402
+
 jax.config.update("jax_num_cpu_devices", 8)
 # Many tests compile the same small programs, in every worker and in every run.
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".jax_cache"))
@@ -46,6 +48,16 @@ def pytest_collection_modifyitems(config, items):
             if not marker.args[0] or seen[item.function] % marker.args[0]:
                 item.add_marker(pytest.mark.skip(reason="runs with --all"))
             seen[item.function] += 1
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem):
+    test = pyfuncitem.obj
+    pyfuncitem.obj = lambda **fixtures: without_overhead(lambda: test(**fixtures))
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = test
 
 
 @pytest.fixture

@@ -10,10 +10,12 @@ import jax
 import numpy as np
 import public_api
 import pytest
-from contexts import CONTEXTS
+from contexts import CONTEXTS, with_constants
 from public_api import seeded
 from tools import MODES, TOOLS
 from uncompiled import uncompiled
+
+from prim.core.overhead import without_overhead
 
 TOLERANCES = {64: 1e-7, 32: 1e-3, 16: 0.1, 8: 1}  # of the largest entry, by the narrowest float
 
@@ -45,13 +47,13 @@ def cases(seed=0):
     return [found[i] for i in seeded(seed).permutation(len(found))]
 
 
-def _error(found, expected):
-    """Relative to the largest entry of each array. Only where JAX is finite does prim count."""
+def _error(found, expected, least=0):
+    """Relative to each array's largest entry, or to `least`. It counts only where JAX is finite."""
     errors = [0.0]
     for a, b in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         (a, b), is_finite = (np.asarray(y, float) for y in (a, b)), np.isfinite(b)
         assert a.shape == b.shape
-        scale = abs(b[is_finite]).max(initial=0)
+        scale = abs(b[is_finite]).max(initial=least)
         errors.append(
             np.nan_to_num(abs(a - b)[is_finite], nan=np.inf).max(initial=0) / (scale or 1)
         )
@@ -72,6 +74,8 @@ def check(case, compiled=False):
     It needs float64. The programs run in NumPy, which is quicker. XLA has the last word.
     """
     rng, calls = seeded(str(case)), list(map(_call_of, case.names))
+    if seeded(str(case), "constants").random() < 0.4:
+        calls = list(map(with_constants, calls))
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         try:
@@ -84,8 +88,8 @@ def check(case, compiled=False):
         counts = np.all if len(calls) > 1 else np.any  # one call's NaN may hide the others
         try:
             agree = [_agrees(*pair, x, TOLERANCES[bits], counts, compiled) for pair in pairs]
-        except (OverflowError, ValueError) as error:  # JAX cannot lower some calls on integers
-            with pytest.raises(type(error)):
+        except (OverflowError, ValueError, NotImplementedError) as error:
+            with pytest.raises(type(error)):  # JAX cannot lower some calls on narrow dtypes
                 jax.jit(f).lower(x)
             agree = []
         except AssertionError:  # unless JAX's rule changes the value, as eigh's does of a triangle
@@ -101,7 +105,7 @@ def check(case, compiled=False):
 def outcome(case):
     """The case, how many of its calls were compared, and its error."""
     try:
-        return case, check(case), ""
+        return case, without_overhead(lambda: check(case)), ""
     except (Exception, pytest.fail.Exception) as error:
         return case, 0, " ".join(traceback.format_exception_only(error)[0].split())[:200]
 
@@ -111,26 +115,33 @@ def _call_of(name):
 
 
 def _agrees(found, expected, x, tolerance, counts, compiled):
-    if not compiled:
+    if not compiled and x.dtype != np.float32:  # XLA flushes subnormals to 0, and NumPy does not
         with suppress(Exception):
             return _compared(uncompiled, found, expected, x, tolerance, counts)
     try:
         return _compared(jax.jit, found, expected, x, tolerance, counts)
     except AssertionError:  # where its terms underflow, JAX's own result depends on what runs it
+        if x.dtype != np.float32:
+            raise
         first, second = (next(_references(expected, x, r), None) for r in (jax.jit, uncompiled))
-        if x.dtype == np.float32 and second is not None and _error(second, first) > 100 * tolerance:
+        if second is not None and _error(second, first) > 100 * tolerance:
             return False
+        wide = lambda x, modes: expected(x.astype(float), modes)
+        with suppress(Exception):  # or it is JAX's float32 that is off, beside its own float64
+            if _compared(jax.jit, found, wide, x, tolerance, counts):
+                return True
         raise
 
 
 def _compared(run, found, expected, x, tolerance, counts):
     errors, result = [], None
+    least = 1e-8 if x.dtype == np.float64 else 0  # JAX's 0 may be a sum's rounding, of 1e-16
     for reference in _references(expected, x, run):
         if not counts([counts(np.isfinite(y)) for y in jax.tree.leaves(reference)]):
             return False
         if result is None:
             result = found(x, run) if hasattr(found, "is_eager") else run(found)(x)
-        errors.append(_error(result, reference))
+        errors.append(_error(result, reference, least))
         if errors[-1] <= tolerance:
             return True
     assert not errors, f"prim is off by {min(errors):.1e} of JAX's largest entry"

@@ -12,6 +12,8 @@ import numpy as np
 from jax import lax
 from public_api import Call, traces
 
+from prim.graph.values import merge, selected
+
 N = 24  # entries of the point
 ROWS = 3  # steps of a loop, or examples of a batch
 NARROW = [bool, np.uint8, np.int8, np.uint32, np.int16, np.float16]
@@ -79,6 +81,14 @@ def _narrowed(call, rng, first=0):
         if traces(call.function, arrays):
             return Call(call.function, arrays)
     return call
+
+
+def with_constants(call):
+    """It closes over its floats after the first, as a lookup does over its table."""
+    floats = [i for i, x in enumerate(call.arrays) if _is_float(x)]
+    is_given = [i not in floats[1:] for i in range(len(call.arrays))]
+    function = lambda *some: call.function(*merge(some, is_given, map(jnp.asarray, call.arrays)))
+    return Call(function, selected(call.arrays, is_given))
 
 
 def _side_by_side(calls, x, arrays=None, moves=True):

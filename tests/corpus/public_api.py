@@ -55,6 +55,8 @@ SKIPPED = {
     "psend precv ragged_all_to_all psum_scatter_start",
     "it runs only on an accelerator": "scaled_matmul scaled_dot_general dot_general_ext",
 }
+if jax.__version_info__ < (0, 11):
+    SKIPPED["JAX's own jit(hessian(exp1)) raises, as its rule leaks a tracer"] = "exp1 expn"
 REASONS = {name: reason for reason, names in SKIPPED.items() for name in names.split()}
 
 AT = np.int32([2, 0, 2])
@@ -258,7 +260,7 @@ SPELLED = {
     **dict.fromkeys(["stft", "welch"], lambda f: (lambda x: f(x, nperseg=4), (6,))),
     "csd": lambda f: (lambda x, y: f(x, y, nperseg=4), (6,), (6,)),
     **dict.fromkeys(["cg", "gmres", "bicgstab"], _iterative),
-    "expn": lambda f: (lambda x: f(2, x), V),  # with a traced n, JAX 0.10.2's rule leaks a tracer
+    "expn": lambda f: (lambda x: f(2, x), V),
     "bessel_jn": lambda f: (lambda x: f(x + 2, v=2, n_iter=20), V),
     "sph_harm_y": lambda f: (lambda a, b: f(AT, AT // 2, a, b, n_max=2), V, V),
     "multigammaln": lambda f: (lambda a: f(a + 1, 2), V),

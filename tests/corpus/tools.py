@@ -61,6 +61,10 @@ def rewrite(f, x, rng):
             _derivative(repaired, 2, modes),
             lambda x, _, m=modes: _derivative(_scalar(f), 2, m)(x),
         )
+        if _is_short(f, x):
+            axes = np.asarray(rng.normal(size=(3, N)), x.dtype)
+            third = lambda g, m=modes, axes=axes: lambda x, *_: _along(g, x, axes, m)
+            yield third(repaired), third(_scalar(f))
         break
 
 
@@ -71,13 +75,15 @@ def laplacian(f, x, rng):
     weights = np.float32(weights * (1 - (kind > 1) * np.eye(N)))
     g = _beside_a_large_term(g, x) if kind > 1 else g
     weights = (weights + weights.T) / 2
+    operator = [prim.laplacian, prim.value_grad_laplacian][rng.integers(2)]
 
     def found(x):
         traced = weights * (1 + 0 * jax.lax.stop_gradient(x[0])) if kind == 3 else weights
-        return prim.value_grad_laplacian(g, weights=traced)(x)
+        return operator(g, weights=traced)(x)
 
     def expected(x, modes):
-        return g(x), modes[0](g)(x), (weights * _derivative(g, 2, modes)(x)).sum()
+        total = (weights * _derivative(g, 2, modes)(x)).sum()
+        return total if operator is prim.laplacian else (g(x), modes[0](g)(x), total)
 
     yield found, expected
 
@@ -119,35 +125,40 @@ def biharmonic(f, x, rng):
 
 
 def batch_mean(f, x, rng):
-    labels, scales = np.array([True, True, False, True]), np.linspace(0.9, 1, 4, dtype=x.dtype)
+    size = rng.choice([5, 9])  # odd, or the tests' eight devices would take it in one tile
+    labels, scales = np.arange(size) != 2, np.linspace(0.9, 1, size, dtype=x.dtype)
     one = lambda x: lambda row: _scalar(f)(x * row[0]) + (x / x.dtype.type(units)).sum() * row[1]
     units = x.max()
-    tiled = lambda x: prim.batch_mean(one(x), (scales, labels), tile=2)
+    tiled = lambda x: prim.batch_mean(one(x), (scales, labels), tile=3)
     plain = lambda x: jax.vmap(one(x))((scales, labels)).mean()
     if rng.random() < 0.5:
         yield jax.grad(tiled), lambda x, _: jax.grad(plain)(x)
     else:
-        yield prim.jacobian(tiled), lambda x, modes: modes[0](plain)(x)
+        yield _forced(prim.jacobian, tiled, rng.integers(3)), lambda x, modes: modes[0](plain)(x)
+
+
+def _forced(operator, f, number):
+    def run(x):
+        with forcing(number) as method:
+            try:
+                return operator(f, sparse=True, method=method)(x).todense()
+            except ValueError as error:
+                if '"assembly", which does not apply' not in str(error):
+                    raise
+        return operator(f, sparse=True, method="products")(x).todense()
+
+    return run
 
 
 def _by(number):
-    def forced(operator, f):
-        def run(x):
-            with forcing(number) as method:
-                try:
-                    return operator(f, sparse=True, method=method)(x).todense()
-                except ValueError as error:
-                    if '"assembly", which does not apply' not in str(error):
-                        raise
-            return operator(f, sparse=True, method="products")(x).todense()
-
-        return run
-
     def tool(f, x, rng):
         g = lambda x: f(x) ** 2 @ WEIGHTS
-        yield forced(prim.jacobian, f), lambda x, modes: modes[0](f)(x)
-        # A scalar that is NaN has no Hessian, though JAX's may have some finite entries.
-        yield forced(prim.hessian, g), lambda x, modes: _derivative(g, 2, modes)(x) + 0 * g(x)
+        # A result that is NaN has no derivatives, though JAX's may have some finite entries.
+        yield _forced(prim.jacobian, f, number), lambda x, modes: modes[0](f)(x) + 0 * f(x)[:, None]
+        yield (
+            _forced(prim.hessian, g, number),
+            lambda x, modes: _derivative(g, 2, modes)(x) + 0 * g(x),
+        )
 
     tool.__name__ = ["coloring", "assembly", "assembly_in_pieces"][number]
     return tool
