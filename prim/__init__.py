@@ -42,4 +42,4 @@ __all__ = [
     *"Factor Fit LowRank Posterior factorize laplace_fit laplace_marginal to_scipy".split(),
 ]
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
