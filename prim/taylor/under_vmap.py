@@ -22,7 +22,7 @@ from prim.graph.traits import primitive_traits
 from prim.graph.types import Flat, Jaxpr, Mask, Values
 from prim.graph.values import merge, selected
 from prim.taylor.contractions import is_on_one_cpu
-from prim.taylor.tiling import bytes_per_example, tile_size
+from prim.taylor.tiling import bytes_per_example, cut, tile_size
 
 _LARGE = 2**20  # bytes for one example
 
@@ -67,17 +67,16 @@ class _Tiled(_Operator):
         size, most = self.size, tile_size("auto", self.each.body(), self.size, self.batched)
         if not isinstance(size, int) or most >= size:
             return self._mapped(self.each.run, *xs)
-        steps = -(-size // most)
-        width = -(-size // steps)
+        steps, width, together = cut(size, most, True)
         starts = np.minimum(width * np.arange(steps), size - width)  # the last tile may overlap
 
-        def step(start: jax.Array) -> Values:
+        def step(_: None, start: jax.Array) -> tuple[None, Values]:
             tiles = (lax.dynamic_slice_in_dim(x, start, width) for x in selected(xs, self.batched))
-            return self._mapped(self.each.run, *merge(tiles, self.batched, xs))
+            return None, self._mapped(self.each.run, *merge(tiles, self.batched, xs))
 
         last = (steps - 1) * width - starts[-1]
         joined = lambda y: jnp.concatenate([lax.collapse(y[:-1], 0, 2), y[-1, last:]])
-        pairs = zip(lax.map(step, starts), self.out_axes)
+        pairs = zip(lax.scan(step, None, starts, unroll=together)[1], self.out_axes)
         return [y[0] if axis is None else joined(y) for y, axis in pairs]
 
 

@@ -16,6 +16,7 @@ W, XS = np.cos(np.arange(40)).reshape(5, 8), np.sin(np.arange(60)).reshape(12, 5
 @pytest.fixture(autouse=True)
 def everything_is_large(monkeypatch):
     monkeypatch.setattr(under_vmap, "is_on_one_cpu", lambda: True)
+    monkeypatch.setattr(tiling, "is_on_one_cpu", lambda: True)
     monkeypatch.setattr(under_vmap, "_LARGE", 0)
     monkeypatch.setattr(under_vmap, "tile_size", lambda *_: 5)
 
@@ -32,6 +33,7 @@ USES = {
     "alone": lambda op: op(W, XS[0]),
     "vmap": lambda op: each(op)(W, XS),
     "a prime number": lambda op: each(op)(W, XS[:7]),
+    "half tiles": lambda op: each(op)(W, np.sin(np.arange(29 * 5)).reshape(29, 5)),
     "no examples": lambda op: each(op)(W, XS[:0]),
     "another axis": lambda op: jax.vmap(op, (None, 1))(W, XS.T),
     "twice": lambda op: jax.vmap(each(op), (0, None))(W * np.arange(6)[:, None, None], XS),
