@@ -2,8 +2,8 @@
 
     python benchmarks/published_networks.py [NETWORK:ELECTRONS ...]
 
-It needs github.com/google-deepmind/ferminet on the path, with attrs and chex. The networks have that
-repository's default sizes, and their initial parameters.
+It needs github.com/google-deepmind/ferminet on the path, with attrs and chex. The networks have
+that repository's default sizes, and their initial parameters.
 """
 
 import logging

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 
+from prim.core.fusion import storing
 from prim.graph import autodiff, jaxprs, walker
 from prim.graph.dataflow import dependents
 from prim.graph.environment import Environment
@@ -199,6 +200,8 @@ class LinearMap:
             raise limits.TooFull(count * width)
         varying = dependents(linear, (False,) * len(args) + (True,) * len(avals))
         shared, apply = Environment(linear, args + [None] * len(avals)), jaxprs.keeping_sources()
+        if not self._is_gradient:  # or the next order places its own barriers
+            apply = storing(linear, apply, lax.optimization_barrier)
         for eqn in linear.eqns:
             if varying.isdisjoint(eqn.outvars):
                 shared.update(zip(eqn.outvars, apply(eqn, shared.operands(eqn))))

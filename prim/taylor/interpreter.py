@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 
+from prim.core.fusion import storing
 from prim.core.series import Line, Series, Tangents, is_control, is_like_a_power, opens
 from prim.graph import autodiff, bodies, index_maps, jaxprs, walker
 from prim.graph.batch_axes import is_entrywise
@@ -67,8 +68,8 @@ class Interpreter:
         if self.space.is_stacked:
             jaxpr = distributed(jaxpr, tuple(isinstance(x, Jet) for x in args))
         scope = _Scope(self, Constants(jaxpr))
-        outs = jaxprs.evaluate(jaxpr, args, jaxprs.keeping_sources(scope.apply))
-        return list(map(scope.jet, outs))
+        apply = jaxprs.keeping_sources(storing(jaxpr, scope.apply, _stored))
+        return list(map(scope.jet, jaxprs.evaluate(jaxpr, args, apply)))
 
     def through(self, eqn: Eqn, xs: Values) -> Values:
         """Control flow, on jets and arrays."""
@@ -129,6 +130,16 @@ def _is_modest(c: Value) -> bool:
 
 def _value(x: Value) -> Value:
     return x.series[0] if isinstance(x, Chain) else value_of(x)
+
+
+def _stored(x: Value) -> Value:
+    """The same value, which XLA will not compute again for each reader."""
+    barrier = partial(jax.tree.map, lax.optimization_barrier)
+    if isinstance(x, Chain):
+        x.series.coefficients = barrier(x.series.coefficients)
+    if isinstance(x, Jet):
+        return Jet(barrier(x.value), barrier(x.along), barrier(x.top), x.slots)
+    return x
 
 
 class _Scope:

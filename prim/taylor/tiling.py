@@ -10,13 +10,13 @@ import numpy as np
 from jax import lax
 
 from prim.core.errors import describe
+from prim.core.fusion import is_product
 from prim.core.recompute import Recomputed
 from prim.graph import autodiff, compat, jaxprs, walker
 from prim.graph.bodies import CONTROL, bodies_of, form_of
 from prim.graph.calls import call_of
 from prim.graph.dataflow import among, dependents
 from prim.graph.equations import is_random, is_threefry
-from prim.graph.traits import Calculus, Layout, primitive_traits
 from prim.graph.types import Eqn, Jaxpr, Mask, Values, Var
 from prim.taylor.contractions import in_chunks, is_on_one_cpu
 
@@ -84,16 +84,11 @@ def bytes_per_example(jaxpr: Jaxpr) -> float:
     return sum(map(_stored, _varying(jaxpr, None)))
 
 
-def _is_product(eqn: Eqn) -> bool:
-    row = primitive_traits(eqn)
-    return row.calculus is Calculus.BILINEAR and row.layout is not Layout.ENTRYWISE
-
-
 def _largest_product(eqn: Eqn) -> float:
     """Its multiplications, which for matrices are the root of the product of the three sizes."""
     inner = (e for body in bodies_of(eqn) for e in walker.equations(body))
     sizes = lambda e: math.prod(atom.aval.size for atom in (*e.invars, *e.outvars))
-    return math.sqrt(max((sizes(e) for e in (eqn, *inner) if _is_product(e)), default=0))
+    return math.sqrt(max((sizes(e) for e in (eqn, *inner) if is_product(e)), default=0))
 
 
 def _stored(eqn: Eqn) -> float:
@@ -102,7 +97,7 @@ def _stored(eqn: Eqn) -> float:
     if form in CONTROL or (call and call.kind != "elementwise"):
         steps = eqn.params.get("length", 1)
         return steps * sum(_stored(inner) for body in bodies_of(eqn) for inner in body.eqns)
-    return _bytes(eqn.outvars) * (2 if _is_product(eqn) else 1 / 8)
+    return _bytes(eqn.outvars) * (2 if is_product(eqn) else 1 / 8)
 
 
 class Tiling:

@@ -70,7 +70,7 @@ class _Tiled(_Operator):
         steps, width, together = cut(size, most, True)
         starts = np.minimum(width * np.arange(steps), size - width)  # the last tile may overlap
 
-        def step(_: None, start: jax.Array) -> tuple[None, Values]:
+        def step(_: None, start: np.ndarray) -> tuple[None, Values]:
             tiles = (lax.dynamic_slice_in_dim(x, start, width) for x in selected(xs, self.batched))
             return None, self._mapped(self.each.run, *merge(tiles, self.batched, xs))
 
