@@ -253,3 +253,22 @@ def test_a_guard_that_is_the_limit_leaves_the_other_repairs():
     f = lambda u: u * where((r := norm(u)) > 0, jnp.tanh(r) / r, 1) * jnp.cos(r)
     found = uncompiled(jax.jacrev(prim.rewrite(f)))(np.zeros(2, np.float32))
     np.testing.assert_allclose(found, np.eye(2), 1e-6)
+
+
+ONE_PIECE = {
+    "split": lambda a: lax.split(a, [len(a)])[0],
+    "unstack": lambda a: jnp.unstack(a[None])[0],
+}
+
+
+@pytest.mark.parametrize("piece", ONE_PIECE)
+@pytest.mark.parametrize("place", ["parameter", "square", "difference", "root"])
+def test_a_split_into_one_piece_is_a_copy(x64, piece, place):
+    def f(x, rate):
+        at = lambda name, a: ONE_PIECE[piece](a) if name == place else a
+        r = at("root", jnp.sqrt(at("square", (at("difference", x - 1) ** 2).sum(1))))
+        return jnp.cos(at("parameter", rate).reshape(2) * r).sum()
+
+    x, rate = np.ones((2, 3)), np.array([[2.0], [3.0]])
+    found = jax.jit(jax.hessian(prim.rewrite(f)))(x, rate).reshape(6, 6)
+    np.testing.assert_allclose(found, np.diag([-4] * 3 + [-9] * 3), atol=1e-12)

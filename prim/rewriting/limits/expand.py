@@ -59,9 +59,10 @@ class Move(NamedTuple):
     shape: Shape  # of the operand. For a broadcast, the result's with 1 on the new axes, else -1.
 
     def __call__(self, x: Value) -> Value:
-        if self.primitive is not lax.broadcast_in_dim_p:
-            return self.primitive.bind(jnp.broadcast_to(x, self.shape), **dict(self.params))
-        return jnp.expand_dims(x, [axis for axis, n in enumerate(self.shape) if n == 1])
+        if self.primitive is lax.broadcast_in_dim_p:
+            return jnp.expand_dims(x, [axis for axis, n in enumerate(self.shape) if n == 1])
+        y = self.primitive.bind(jnp.broadcast_to(x, self.shape), **dict(self.params))
+        return y[0] if self.primitive.multiple_results else y  # a split into one piece
 
 
 View = tuple[Move, ...]

@@ -319,6 +319,6 @@ def _flat_zeros(atom: Atom, around: Environment, active: Container[Var]) -> Valu
                 count = lambda a, b: lax.dot_general(np.float32(1) * a, np.float32(1) * b, axes)
                 (a, b), (c, d) = map(flat, xs), map(is_zero, xs)
                 return count(~a, ~b) == count(~a & c, ~b & d)
-        return eqn.primitive.bind(flat(xs[0]), **eqn.params) if is_copy(eqn) else False
+        return jaxprs.bind(eqn, [flat(xs[0])])[0] if is_copy(eqn) else False
 
     return flat(atom)
