@@ -39,7 +39,7 @@ def batch_mean(f: Callable[[Any], Any], xs: Any, tile: int | str = "auto") -> An
     leaves = list(map(jnp.asarray, leaves))
     example = lambda *xs: jax.tree.map(jnp.asarray, f(jax.tree.unflatten(tree, xs)))
     jaxpr, shapes = jax.make_jaxpr(example, return_shape=True)(*map(compat.example_of, leaves))
-    tiling = Tiling(size, tile_size(tile, jaxpr, size), tile == "auto")
+    tiling = Tiling(size, tile_size(tile, jaxpr, size))
     body, shared = jaxprs.without_tracers(jaxpr)
     apply = jaxprs.keeping_sources(jaxprs.bind)
 

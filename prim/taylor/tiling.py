@@ -18,7 +18,7 @@ from prim.graph.calls import call_of
 from prim.graph.dataflow import among, dependents
 from prim.graph.equations import is_random, is_threefry
 from prim.graph.types import Eqn, Jaxpr, Mask, Values, Var
-from prim.taylor.contractions import in_chunks, is_on_one_cpu
+from prim.taylor.contractions import in_chunks
 
 # The most bytes that a tile's step should take. On a CPU, larger steps leave the cache. Elsewhere a
 # step should fill the device; that figure is a guess, which no measurement backs.
@@ -59,17 +59,6 @@ def tile_size(tile: int | str, jaxpr: Jaxpr, size: int, batched: Mask | None = N
     return round(max(1, examples, 16 * shared / each))
 
 
-def cut(length: int, most: int, is_auto: bool) -> tuple[int, int, int]:
-    """How many equal tiles cover a length, their width, and how many of them run side by side.
-
-    On a CPU, two half tiles take the memory of a whole one, and each fills the other's idle cores.
-    That compiles more code, which a short loop would not pay back.
-    """
-    together = 2 if is_auto and is_on_one_cpu() and 1 < most <= length // 4 else 1
-    width = -(-length // (together * -(-length // most)))
-    return -(-length // width), width, together
-
-
 def _bytes(variables: Iterable[Var]) -> int:
     arrays = (var.aval for var in variables if hasattr(var.aval, "dtype"))
     return sum(math.prod(aval.shape) * aval.dtype.itemsize for aval in arrays)
@@ -108,13 +97,13 @@ class Tiling:
     takes a part of every row. No tile then needs another device's examples.
     """
 
-    def __init__(self, size: int, tile: int, is_auto: bool) -> None:
-        self.rows, self.length, self.steps, self.width, self.together = 1, size, 1, size, 1
+    def __init__(self, size: int, tile: int) -> None:
+        self.rows, self.length, self.steps, self.width = 1, size, 1, size
         if isinstance(size, int) and tile < size:
             self.rows = math.gcd(size, jax.device_count())
             self.length = size // self.rows
-            most = max(1, tile // self.rows)
-            self.steps, self.width, self.together = cut(self.length, most, is_auto)
+            self.steps = -(-self.length // max(1, tile // self.rows))
+            self.width = -(-self.length // self.steps)
 
     def add_up(self, total: Callable[[Values, Any], Any], xs: Values) -> Any:
         """The sum of `total(tile, its examples' weights)` over the tiles."""
@@ -149,5 +138,5 @@ class Tiling:
             return (step + 1, list(map(lax.add, sums, call(*closed_over, step, *tile)))), None
 
         start = np.int32(0), list(map(autodiff.zeros, jaxpr.out_avals))
-        (_, sums), _ = lax.scan(add, start, sequences, length=self.steps, unroll=self.together)
+        (_, sums), _ = lax.scan(add, start, sequences, length=self.steps)
         return jax.tree.unflatten(jax.tree.structure(shapes), sums)

@@ -22,7 +22,7 @@ from prim.graph.traits import primitive_traits
 from prim.graph.types import Flat, Jaxpr, Mask, Values
 from prim.graph.values import merge, selected
 from prim.taylor.contractions import is_on_one_cpu
-from prim.taylor.tiling import bytes_per_example, cut, tile_size
+from prim.taylor.tiling import bytes_per_example, tile_size
 
 _LARGE = 2**20  # bytes for one example
 
@@ -67,7 +67,10 @@ class _Tiled(_Operator):
         size, most = self.size, tile_size("auto", self.each.body(), self.size, self.batched)
         if not isinstance(size, int) or most >= size:
             return self._mapped(self.each.run, *xs)
-        steps, width, together = cut(size, most, True)
+        # Two half tiles fill each other's idle cores. A short loop would not repay their compiling.
+        together = 2 if 1 < most <= size // 4 else 1
+        width = -(-size // (together * -(-size // most)))
+        steps = -(-size // width)
         starts = np.minimum(width * np.arange(steps), size - width)  # the last tile may overlap
 
         def step(_: None, start: np.ndarray) -> tuple[None, Values]:

@@ -97,16 +97,6 @@ def test_an_infinite_gradient_stays_infinite_at_a_prime_length():
     assert [slope(0.0, 1 - row) for row in np.eye(7, dtype="float32")] == [np.inf] * 7
 
 
-@pytest.mark.parametrize("size", [16, 17, 22, 29])
-def test_half_tiles_side_by_side_count_each_example_once(monkeypatch, x64, size):
-    monkeypatch.setattr(jax, "device_count", lambda: 1)
-    monkeypatch.setattr("prim.taylor.mean.tile_size", lambda *_: 4)
-    xs = np.sqrt(np.arange(size))
-    step = jax.jit(jax.value_and_grad(lambda w: prim.batch_mean(lambda x: jnp.sin(w * x), xs)))
-    assert "unroll=2" in str(step.trace(1.0).jaxpr)
-    np.testing.assert_allclose(step(1.0), [np.sin(xs).mean(), (xs * np.cos(xs)).mean()])
-
-
 def test_the_gradient_of_a_layer_in_chunks(monkeypatch, x64):
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     rng = np.random.default_rng(0)

@@ -16,7 +16,6 @@ W, XS = np.cos(np.arange(40)).reshape(5, 8), np.sin(np.arange(60)).reshape(12, 5
 @pytest.fixture(autouse=True)
 def everything_is_large(monkeypatch):
     monkeypatch.setattr(under_vmap, "is_on_one_cpu", lambda: True)
-    monkeypatch.setattr(tiling, "is_on_one_cpu", lambda: True)
     monkeypatch.setattr(under_vmap, "_LARGE", 0)
     monkeypatch.setattr(under_vmap, "tile_size", lambda *_: 5)
 
