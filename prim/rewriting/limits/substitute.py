@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from prim.graph import jaxprs
 from prim.graph.bounds import is_square
 from prim.graph.dataflow import among, is_copy
 from prim.graph.environment import Environment
