@@ -8,11 +8,11 @@ import subprocess
 import sys
 
 RUNS = 3
-FIGURE = re.compile(r"\d+\.\d+")
+FIGURE = re.compile(r"\d+\.\d+|\d+(?= ms|%)")
 
 
 def median_line(lines: tuple[str, ...]) -> str:
-    """The first run's words, with the median in the place of each number that has decimals."""
+    """The first run's words, with the median in the place of each measured number."""
     columns = zip(*map(FIGURE.findall, lines), strict=True)
     medians = iter(sorted(column, key=float)[len(lines) // 2] for column in columns)
     return FIGURE.sub(lambda _: next(medians), lines[0])
